@@ -1,0 +1,42 @@
+"""Signals from a prior, measured through a channel."""
+
+import jax
+from jax import Array
+
+from bregmi.channels.base import Channel, check_problem
+from bregmi.channels.gaussian import GaussianChannel
+from bregmi.core import checks
+from bregmi.core.numerics import common_dtype, compiled
+from bregmi.core.pytree import Pytree
+from bregmi.priors import GaussianMixture, Prior
+
+
+class Simulation(Pytree):
+    """Independent draws: signals `x`, their `labels`, measurements `y`, and any input noise."""
+
+    x: Array
+    labels: Array
+    y: Array
+    nuisance: Array | None = None
+    nuisance_labels: Array | None = None
+
+
+def simulate(key: Array, channel: Channel, prior: Prior, *, num_samples: int = 1000) -> Simulation:
+    """Draw `num_samples` signals from `prior` and measure each through `channel`."""
+    check_problem(channel, prior)
+    draws = _simulate(
+        checks.as_key(key), channel, prior, checks.as_count("num_samples", num_samples)
+    )
+    checks.require("prior", draws.y, lambda y: y == y, "give rates phi @ x that are not negative")
+    return draws
+
+
+@compiled("num_samples")
+def _simulate(key: Array, channel: Channel, prior: Prior, num_samples: int) -> Simulation:
+    signal_key, noise_key = jax.random.split(key)
+    if isinstance(prior, GaussianMixture) and common_dtype(channel).kind == "c":
+        prior = prior.circular()
+    x, labels = prior.sample(signal_key, num_samples)
+    if isinstance(channel, GaussianChannel):
+        return Simulation(x, labels, *channel.measure_with_nuisance(noise_key, x))
+    return Simulation(x, labels, channel.measure(noise_key, x))

@@ -1,0 +1,240 @@
+"""Constraints for `design`. Each is a projection: call it on Φ to get the nearest feasible matrix.
+
+On a pytree of parameters, a constraint acts on each array. A sequence of these constraints is
+met jointly, in any order; your own projections run where you place them.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from bregmi.core import checks
+from bregmi.core.numerics import compiled, tiny
+from bregmi.core.pytree import Pytree, as_argument
+
+__all__ = ["box", "combine", "energy", "nonnegative", "orthonormal", "photon_budget", "unit_rows"]
+
+Projection = Callable[[Any], Any]
+_ROUNDS = 40
+
+
+class Constraint(Pytree):
+    """One of our projections. Its numbers are leaves, so new ones need no recompilation."""
+
+    def __call__(self, params: Any) -> Any:
+        return _project(self, checks.as_arrays("phi", params))
+
+    def project(self, phi: Array) -> Array:
+        raise NotImplementedError
+
+
+@compiled()
+def _project(constraint: Constraint, params: Any) -> Any:
+    return jax.tree.map(constraint.project, params)
+
+
+class _Norm(Constraint):
+    """Fixes a norm, by rescaling."""
+
+    def factor(self, phi: Array) -> Array:
+        raise NotImplementedError
+
+    def project(self, phi: Array) -> Array:
+        # Every direction is equally near to zero, so take the flat one.
+        phi = jnp.where(jnp.isinf(self.factor(phi)), 1, phi)
+        return phi * self.factor(phi)
+
+
+def _norm(phi: Array, axis: int | None) -> Array:
+    largest = jnp.maximum(jnp.abs(phi).max(axis, keepdims=True), tiny(phi))
+    return largest * jnp.sqrt((jnp.abs(phi / largest) ** 2).sum(axis, keepdims=True))
+
+
+class _Energy(_Norm):
+    total: Array
+
+    def factor(self, phi: Array) -> Array:
+        return jnp.sqrt(self.total).astype(phi.real.dtype) / _norm(phi, None)
+
+
+class _UnitRows(_Norm):
+    def factor(self, phi: Array) -> Array:
+        return 1 / _norm(phi, -1)
+
+
+class _Orthonormal(Constraint):
+    def project(self, phi: Array) -> Array:
+        if phi.ndim != 2 or phi.shape[0] > phi.shape[1]:
+            raise ValueError(f"orthonormal rows need a wide matrix, but phi has shape {phi.shape}")
+        left, _, right = jnp.linalg.svd(phi, full_matrices=False)
+        return left @ right
+
+
+def _real(phi: Array) -> Array:
+    if jnp.iscomplexobj(phi):
+        raise ValueError("bounds and photon budgets need a real phi, but it is complex")
+    return phi
+
+
+class _Nonnegative(Constraint):
+    def project(self, phi: Array) -> Array:
+        return jnp.maximum(_real(phi), 0)
+
+
+class _Box(Constraint):
+    low: Array
+    high: Array
+
+    def project(self, phi: Array) -> Array:
+        return jnp.clip(_real(phi), self.low.astype(phi.dtype), self.high.astype(phi.dtype))
+
+
+class _PhotonBudget(Constraint):
+    def project(self, phi: Array, low: Array | float = 0.0, high: Array | float = 1.0) -> Array:
+        """Lower each column by the least amount that brings its sum, within the bounds, to 1."""
+        phi = _real(phi)
+
+        def halve(_: Array, interval: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (interval[0] + interval[1]) / 2
+            over = jnp.clip(phi - middle, low, high).sum(0) > 1
+            return jnp.where(over, middle, interval[0]), jnp.where(over, interval[1], middle)
+
+        # Measuring from each column's top keeps the search exact however large the entries are.
+        top = jnp.maximum(phi.max(0), 0)
+        within = jnp.clip(phi, low, high)
+        phi = phi - top
+        start = -jnp.minimum(top, jnp.where(jnp.all(high >= 1), 1, jnp.inf)), jnp.zeros_like(top)
+        level = jax.lax.fori_loop(0, jnp.finfo(phi.dtype).nmant + 2, halve, start)[1]
+        return jnp.where(within.sum(0) > 1, jnp.clip(phi - level, low, high), within)
+
+
+class _Joint(Constraint):
+    """Bounds, a budget and a norm at once.
+
+    The nearest point of a convex set with a given norm is the set's projection of a multiple of Φ.
+    """
+
+    limits: tuple[Constraint, ...]
+    norm: _Norm | None
+
+    def _limit(self, phi: Array) -> Array:
+        low, high = jnp.array(-jnp.inf, phi.dtype), jnp.array(jnp.inf, phi.dtype)
+        for limit in self.limits:
+            box = limit if isinstance(limit, _Box) else _Box(jnp.zeros_like(low), high)
+            low = jnp.maximum(low, box.low.astype(phi.dtype))
+            high = jnp.minimum(high, box.high.astype(phi.dtype))
+        if any(isinstance(limit, _PhotonBudget) for limit in self.limits):
+            return _PhotonBudget().project(phi, low, high)
+        return _Box(low, high).project(phi)
+
+    def project(self, phi: Array) -> Array:
+        norm = self.norm
+        if norm is None:
+            return self._limit(phi)
+        if all(isinstance(limit, _Nonnegative) for limit in self.limits):
+            return norm.project(self._limit(phi))
+
+        def halve(_: Array, interval: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (interval[0] + interval[1]) / 2
+            short = norm.factor(self._limit(phi * jnp.exp(middle))) > 1
+            return jnp.where(short, middle, interval[0]), jnp.where(short, interval[1], middle)
+
+        phi = norm.project(phi)
+        reach = jnp.full_like(norm.factor(phi), 16)
+        return self._limit(phi * jnp.exp(jax.lax.fori_loop(0, _ROUNDS, halve, (-reach, reach))[1]))
+
+    def is_met(self, phi: Array) -> Array:
+        """Whether a projected `phi` meets every part, which it cannot if they conflict."""
+        parts = self.limits if self.norm is None else (*self.limits, self.norm)
+        moves = [jnp.abs(part.project(phi) - phi).max() for part in parts]
+        return jnp.stack(moves).max() <= 1e-3 * jnp.abs(phi).max()
+
+
+class _Chain(Pytree):
+    steps: tuple[Projection, ...]
+
+    def __call__(self, params: Any) -> Any:
+        for step in self.steps:
+            params = step(params)
+        return params
+
+    def is_met(self, params: Any) -> Array:
+        joints = [step for step in self.steps[-1:] if isinstance(step, _Joint)]
+        return jnp.array([j.is_met(x) for j in joints for x in jax.tree.leaves(params)]).all()
+
+
+def energy(total: ArrayLike) -> Constraint:
+    """tr ΦΦᴴ = `total`."""
+    total = checks.as_array("total", total, real=True)
+    checks.check_shape("total", total, ())
+    checks.require("total", total, lambda value: value > 0, "be positive")
+    return _Energy(total)
+
+
+def unit_rows() -> Constraint:
+    """Each row has norm 1."""
+    return _UnitRows()
+
+
+def orthonormal() -> Constraint:
+    """ΦΦᴴ = I. It does not combine with bounds, so it does not serve a Poisson channel."""
+    return _Orthonormal()
+
+
+def nonnegative() -> Constraint:
+    """Φ ≥ 0."""
+    return _Nonnegative()
+
+
+def box(low: ArrayLike, high: ArrayLike) -> Constraint:
+    """`low` ≤ Φ ≤ `high`, as scalars or arrays that broadcast to Φ. They may be infinite."""
+    low, high = jnp.asarray(low, float), jnp.asarray(high, float)
+    checks.require("low", low <= high, lambda ordered: ordered, "not exceed high, nor be NaN")
+    return _Box(low, high)
+
+
+def photon_budget() -> Constraint:
+    """Φ ≥ 0 and each column sums to at most 1: a photon reaches at most one detector."""
+    return _PhotonBudget()
+
+
+def combine(constraints: Projection | Sequence[Projection]) -> _Chain:
+    """One projection from a sequence of them, as `design` applies it."""
+    steps: list[Projection] = []
+    for ours, group in itertools.groupby(
+        _flatten(constraints), lambda c: isinstance(c, Constraint)
+    ):
+        run = list(group)
+        steps += [_join(run)] if ours else map(as_argument, run)
+    return _Chain(tuple(steps))
+
+
+def _flatten(constraints: Any) -> list[Any]:
+    if isinstance(constraints, _Chain):
+        return _flatten(constraints.steps)
+    if isinstance(constraints, _Joint):
+        return [*constraints.limits, *([] if constraints.norm is None else [constraints.norm])]
+    if isinstance(constraints, list | tuple):
+        return [each for part in constraints for each in _flatten(part)]
+    if constraints in (energy, unit_rows, orthonormal, nonnegative, box, photon_budget):
+        raise ValueError(f"constraint {constraints.__name__} must be called, as in unit_rows()")
+    if not callable(constraints):
+        raise ValueError(f"constraint must be a projection or a sequence, not {constraints!r}")
+    return [constraints]
+
+
+def _join(run: list[Any]) -> Constraint:
+    if len(run) == 1:
+        return run[0]
+    norms = [each for each in run if isinstance(each, _Norm)]
+    if len(norms) > 1 or any(isinstance(each, _Orthonormal) for each in run):
+        raise ValueError(
+            "constraint can hold one of energy and unit_rows, with any bounds, or orthonormal "
+            "alone. A Poisson channel is always bounded below by 0"
+        )
+    return _Joint(tuple(c for c in run if not isinstance(c, _Norm)), norms[0] if norms else None)

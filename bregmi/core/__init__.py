@@ -1,0 +1,1 @@
+"""Numerical plumbing that every layer shares."""

@@ -1,0 +1,175 @@
+"""Stacks of covariances in any of four forms, used without forming n×n matrices.
+
+The forms are isotropic (K,), diagonal (K, n), full (K, n, n) and `LowRank`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from bregmi.core import checks
+from bregmi.core.numerics import adjoint, diagonals, epsilon, precise, symmetric
+from bregmi.core.pytree import Pytree
+
+
+class LowRank(Pytree):
+    """Covariances `factors[k] @ factors[k].T + diag(diagonal[k])`.
+
+    Args:
+        factors: (K, n, rank).
+        diagonal: a scalar, (K,) or (K, n); not negative.
+    """
+
+    factors: Array
+    diagonal: Array
+
+    def __init__(self, factors: ArrayLike, diagonal: ArrayLike = 0.0) -> None:
+        factors = checks.as_array("factors", factors)
+        checks.check_shape("factors", factors, (None, None, None))
+        diagonal = checks.as_array("diagonal", diagonal, like=factors, real=True)
+        checks.check_shape("diagonal", diagonal, (), factors.shape[:1], factors.shape[:2])
+        checks.check_nonnegative("diagonal", diagonal)
+        self._set(factors=factors, diagonal=diagonal)
+
+
+Covariances = Array | LowRank
+
+
+def as_covariances(name: str, covs: Any, count: int, n: int) -> Covariances:
+    if isinstance(covs, LowRank):
+        checks.check_shape(f"{name}.factors", covs.factors, (count, n, None))
+        return covs
+    covs = checks.as_array(name, covs)
+    checks.check_shape(name, covs, (count, n, n), (count, n), (count,))
+    (checks.check_covariances if covs.ndim == 3 else checks.check_nonnegative)(name, covs)
+    return covs
+
+
+def _per_feature(diagonal: Array, count: int, n: int) -> Array:
+    return jnp.broadcast_to(
+        diagonal.real[:, None] if diagonal.ndim == 1 else diagonal.real, (count, n)
+    )
+
+
+def variances(covs: Covariances, n: int) -> Array:
+    """The diagonals, (K, n)."""
+    if isinstance(covs, LowRank):
+        shared = (covs.factors * covs.factors.conj()).real.sum(-1)
+        return shared + _per_feature(covs.diagonal, len(shared), n)
+    if covs.ndim == 3:
+        return covs.reshape(len(covs), -1)[:, :: n + 1].real
+    return _per_feature(covs, len(covs), n)
+
+
+def dense(covs: Covariances, n: int) -> Array:
+    """The full matrices, (K, n, n)."""
+    if isinstance(covs, LowRank):
+        diagonal = _per_feature(covs.diagonal, len(covs.factors), n)
+        return covs.factors @ adjoint(covs.factors) + dense(diagonal, n)
+    return covs if covs.ndim == 3 else variances(covs, n)[..., None] * jnp.eye(n, dtype=covs.dtype)
+
+
+def weighted_sum(covs: Covariances, weights: Array, n: int) -> Array:
+    """Σ weights[k] Ω_k, (n, n)."""
+    if isinstance(covs, LowRank):
+        shared = jnp.einsum("k,kir,kjr->ij", weights, covs.factors, covs.factors.conj())
+        return shared + jnp.diag(weights @ _per_feature(covs.diagonal, len(weights), n))
+    if covs.ndim == 3:
+        return jnp.tensordot(weights, covs, 1)
+    return jnp.diag(weights @ variances(covs, n))
+
+
+def cross(covs: Covariances, phi: Array) -> Array:
+    """Ω_k Φᴴ, the covariance of X with ΦX, (K, n, m)."""
+    n = phi.shape[1]
+    if isinstance(covs, LowRank):
+        diagonal = _per_feature(covs.diagonal, len(covs.factors), n)
+        return covs.factors @ adjoint(phi @ covs.factors) + cross(diagonal, phi)
+    if covs.ndim == 3:
+        return (covs.reshape(-1, n) @ adjoint(phi)).reshape(len(covs), n, -1)
+    return variances(covs, n)[..., None] * adjoint(phi)
+
+
+def push(covs: Covariances, phi: Array) -> Array:
+    """Φ Ω_k Φᴴ, (K, m, m)."""
+    m, n = phi.shape
+    if isinstance(covs, LowRank):
+        factors = jnp.einsum("in,knr->kir", phi, covs.factors)
+        return factors @ adjoint(factors) + push(_per_feature(covs.diagonal, len(factors), n), phi)
+    if covs.ndim == 3:
+        return _push_full(covs, phi)
+    if covs.ndim == 1:
+        return covs[:, None, None] * (phi @ adjoint(phi))
+    if len(covs) > m:  # keeps the larger of K and m out of the intermediate array
+        return (covs @ (phi[:, None] * phi.conj()).reshape(-1, n).T).reshape(-1, m, m)
+    return jnp.einsum("in,knj->kij", phi, cross(covs, phi))
+
+
+@jax.custom_jvp
+@precise
+def _push_full(covs: Array, phi: Array) -> Array:
+    return jnp.einsum("in,knj->kij", phi, cross(covs, phi))
+
+
+@precise
+def _push_full_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Symmetry lets the derivative in Φ reuse ΩΦᴴ, so the large matrices are read only once."""
+    (covs, phi), (covs_dot, phi_dot) = primals, tangents
+    product = cross(covs, phi)
+    terms = []
+    if not isinstance(phi_dot, SymbolicZero):
+        terms.append(2 * jnp.einsum("in,knj->kij", phi_dot, product))
+    if not isinstance(covs_dot, SymbolicZero):
+        terms.append(jnp.einsum("in,knj->kij", phi, cross(covs_dot, phi)))
+    return jnp.einsum("in,knj->kij", phi, product), symmetric(sum(terms[1:], terms[0]))
+
+
+_push_full.defjvp(_push_full_jvp, symbolic_zeros=True)
+
+
+def square_roots(covs: Covariances, n: int) -> tuple[Array, Array]:
+    """Factors F (K, n, r) and deviations d (K, n) with Ω = F Fᴴ + diag(d²); r may be 0."""
+    if isinstance(covs, LowRank):
+        return covs.factors, _root(_per_feature(covs.diagonal, len(covs.factors), n))
+    if covs.ndim < 3:
+        return jnp.zeros((len(covs), n, 0), covs.dtype), _root(variances(covs, n))
+    return matrix_root(covs), jnp.zeros((len(covs), n), covs.real.dtype)
+
+
+def _root(variance: Array) -> Array:
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+def matrix_root(covs: Array) -> Array:
+    """F with F Fᴴ = `covs`, for singular matrices and for features in very different units."""
+    scale = _root(jax.lax.stop_gradient(diagonals(covs)))
+    inverse = 1 / jnp.where(scale > 0, scale, 1)
+    return scale[..., None] * _symmetric_root(covs * inverse[..., None] * inverse[..., None, :])
+
+
+def _spectrum(covs: Array) -> tuple[Array, Array]:
+    # One at a time: see the deadlock of batched LAPACK calls in factor.py.
+    values, vectors = jax.lax.map(jnp.linalg.eigh, covs)
+    return _root(jnp.where(values > 2 * epsilon(covs) * values[..., -1:], values, 0)), vectors
+
+
+@jax.custom_jvp
+@precise
+def _symmetric_root(covs: Array) -> Array:
+    roots, vectors = _spectrum(covs)
+    return (vectors * roots[..., None, :]) @ adjoint(vectors)
+
+
+@_symmetric_root.defjvp
+@precise
+def _symmetric_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Solve the Sylvester equation; autodiff of `eigh` is NaN at repeated eigenvalues."""
+    roots, vectors = _spectrum(primals[0])
+    sums = roots[..., None] + roots[..., None, :]
+    rotated = adjoint(vectors) @ symmetric(tangents[0]) @ vectors
+    solved = rotated * jnp.where(sums > 0, 1 / jnp.where(sums > 0, sums, 1), 0)
+    return _symmetric_root(primals[0]), vectors @ solved @ adjoint(vectors)

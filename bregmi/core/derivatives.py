@@ -1,0 +1,88 @@
+"""Registration of closed-form gradients with JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from bregmi.core.numerics import precise
+
+T = TypeVar("T")
+Rule = Callable[[Any, Any, Any], tuple[Array, Any]]
+
+SECOND_ORDER = (
+    "information has closed-form first derivatives only; differentiating its Monte Carlo gradient "
+    "would give a wrong second derivative"
+)
+
+
+def no_derivative(tree: T, reason: str) -> T:
+    """`tree` unchanged; differentiating it raises NotImplementedError instead of giving zero."""
+    return jax.tree.map(lambda leaf: _refuse(reason, leaf) if _is_float(leaf) else leaf, tree)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _refuse(reason: str, value: Array) -> Array:
+    return value
+
+
+@_refuse.defjvp
+def _refuse_jvp(reason: str, primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError(reason)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def closed_form(evaluate: Callable[[Any, Any, Any], tuple[Array, Any, Any]]) -> Rule:
+    """Register `evaluate(model, constants, options) -> (value, diagnostics, gradient)`.
+
+    The result maps the same arguments to `(value, diagnostics)`, and its derivative in `model` is
+    `gradient`. `constants` holds keys, labels and draws, and `options` is static. Whatever part
+    of the gradient a caller does not use is compiled away.
+    """
+    evaluate = jax.jit(precise(evaluate), static_argnums=2)
+
+    @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+    def rule(model: Any, constants: Any, options: Any) -> tuple[Array, Any]:
+        return evaluate(model, constants, options)[:2]
+
+    def forward(model: Any, constants: Any, options: Any) -> tuple[Any, Any]:
+        value, diagnostics, gradient = evaluate(model, constants, options)
+        return (value, diagnostics), gradient
+
+    def backward(_options: Any, gradient: Any, cotangents: Any) -> tuple[Any, None]:
+        return jax.tree.map(lambda leaf: cotangents[0] * leaf, gradient), None
+
+    rule.defvjp(forward, backward)
+    return _with_forward_mode(rule)
+
+
+def _with_forward_mode(rule: Rule) -> Rule:
+    """Give a scalar custom VJP a tangent: its gradient dotted with the model's tangent."""
+
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+    def wrapped(model: Any, constants: Any, options: Any) -> tuple[Array, Any]:
+        return rule(model, constants, options)
+
+    def jvp(options: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+        model, constants = no_derivative(primals, SECOND_ORDER)
+        outputs, gradient = jax.value_and_grad(rule, has_aux=True)(model, constants, options)
+        value, diagnostics = outputs
+        pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(tangents[0]), strict=True)
+        terms = [(g * t).sum().real for g, t in pairs if not isinstance(t, SymbolicZero)]
+        tangent = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)
+        return outputs, (tangent, jax.tree.map(_zero_tangent, diagnostics))
+
+    wrapped.defjvp(jvp, symbolic_zeros=True)
+    return wrapped
+
+
+def _zero_tangent(leaf: Array) -> Any:
+    return jnp.zeros_like(leaf) if _is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0)

@@ -1,0 +1,106 @@
+"""Small numerical helpers that keep float32 accurate."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def precise(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace `function` with full-precision products, which accelerators do not default to.
+
+    Custom derivative rules are traced later than their callers, so each needs this too.
+    """
+
+    @functools.wraps(function)
+    def pinned(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return pinned
+
+
+def compiled(*static_argnames: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jax.jit` with full-precision products."""
+    return lambda function: jax.jit(precise(function), static_argnames=static_argnames)
+
+
+def epsilon(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def tiny(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).tiny)
+
+
+def common_dtype(*trees: Any) -> Any:
+    leaves = jax.tree.leaves(trees)
+    return jnp.result_type(*(x.dtype for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)))
+
+
+def common_precision(tree: T) -> T:
+    """`tree` with every floating-point leaf at the highest precision among them."""
+    real = jnp.finfo(common_dtype(tree)).dtype
+
+    def promote(leaf: Array) -> Array:
+        floating = jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return leaf.astype(jnp.promote_types(leaf.dtype, real)) if floating else leaf
+
+    return jax.tree.map(promote, tree)
+
+
+def all_finite(tree: Any) -> Array:
+    checks = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    return functools.reduce(jnp.logical_and, checks, jnp.array(True))
+
+
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def adjoint(matrices: Array) -> Array:
+    return matrices.mT.conj()
+
+
+def symmetric(matrices: Array) -> Array:
+    return (matrices + adjoint(matrices)) / 2
+
+
+def diagonals(matrices: Array) -> Array:
+    # A masked sum fuses with its neighbours, where jnp.diagonal gathers.
+    return jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), matrices.real, 0).sum(-1)
+
+
+def log1p_minus(x: Array, log1p_x: Array) -> Array:
+    """log(1 + x) − x, given log(1 + x), without cancellation near 0."""
+    small = jnp.abs(x) < 3 * epsilon(x) ** 0.2
+    near = jnp.where(small, x, 0)
+    u = near / (2 + near)  # log(1 + x) = 2 atanh(u)
+    series = -near * u + 2 * u**3 * (1 / 3 + u**2 * (1 / 5 + u**2 / 7))
+    return jnp.where(small, series, log1p_x - x)
+
+
+@jax.custom_batching.custom_vmap
+def in_whole_batch(condition: Array) -> Array:
+    """`condition`, or under `vmap` whether it holds everywhere, so `cond` runs one branch."""
+    return condition
+
+
+@in_whole_batch.def_vmap
+def _in_whole_batch_rule(_size: int, _batched: Any, condition: Array) -> tuple[Array, bool]:
+    return in_whole_batch(condition.all()), False
+
+
+def unfused(array: Array) -> Array:
+    """`array`, computed in full before the product or sum that uses it.
+
+    XLA's CPU backend would pull a broadcast multiplication into that product, and run up to ten
+    times slower. It does not pull in a select, and it drops optimisation barriers too early.
+    """
+    return jnp.where(array == array, array, jnp.nan)

@@ -1,0 +1,69 @@
+"""The immutable pytree behind every prior, channel and result."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import jax
+
+T = TypeVar("T", bound="Pytree")
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is part of the tree's structure instead of a leaf."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Pytree:
+    """A frozen dataclass and JAX pytree whose `__init__`, if it has one, can check its input.
+
+    JAX rebuilds trees around tracers, batches and placeholders, so unflattening skips `__init__`.
+    """
+
+    def __init_subclass__(cls) -> None:
+        # A subclass that adds no fields keeps the constructor it inherits.
+        generate_init = "__init__" not in vars(cls) and bool(cls.__annotations__)
+        dataclasses.dataclass(frozen=True, eq=False, init=generate_init)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        leaves = [field.name for field in fields if not field.metadata.get("static")]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+
+        def flatten(tree: Pytree) -> tuple[list, tuple]:
+            values = vars(tree)
+            return [values[name] for name in leaves], tuple(values[name] for name in fixed)
+
+        def flatten_with_keys(tree: Pytree) -> tuple[list, tuple]:
+            children, structure = flatten(tree)
+            keys = map(jax.tree_util.GetAttrKey, leaves)
+            return list(zip(keys, children, strict=True)), structure
+
+        def unflatten(structure: tuple, children: Any) -> Pytree:
+            return assemble(cls, **dict(zip(fixed + leaves, (*structure, *children), strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def _set(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, checked as the constructor checks them."""
+        return type(self)(**(vars(self) | changes))
+
+
+def assemble(cls: type[T], **values: Any) -> T:
+    """An instance from all of its fields, with no checks or conversions."""
+    tree = object.__new__(cls)
+    tree._set(**values)
+    return tree
+
+
+def unchecked_replace(tree: T, **changes: Any) -> T:
+    """A copy with some fields changed, for values that the library computed itself."""
+    return assemble(type(tree), **(vars(tree) | changes))
+
+
+def as_argument(function: Callable) -> Callable:
+    """`function` as a pytree, so that `jit` takes it and compiles once for each function."""
+    is_pytree = isinstance(function, Pytree | jax.tree_util.Partial)
+    return function if is_pytree else jax.tree_util.Partial(function)

@@ -1,0 +1,117 @@
+"""Information about atoms, on either channel (Wang et al., Theorems 1, 2, 6 and 7).
+
+With posterior weights p_k, the natural parameter θ and the posterior mean μ̂,
+
+    ∂I/∂μ_k = E[ p_k (θ(μ̂_G) − θ(μ̂)) ],
+
+where μ̂_G is the posterior mean within the class of atom k, or the atom itself for the signal.
+This is the Bregman form of the gradient, averaged over the posterior.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.core.draws import Plan, average
+from bregmi.core.numerics import tiny, unfused
+from bregmi.core.sampling import normal_quantile, poisson_quantile
+from bregmi.inference.families import Family, Poisson
+from bregmi.information.overlap import Overlap, Term, can_expand
+
+Kernel = Callable[[Array, Array, Array], tuple[Array, Any]]
+
+
+def atom_overlap(
+    key: Array, plan: Plan, family: Family, overlap: Overlap, means: Array, repeat: Array | int = 1
+) -> Term:
+    """I(G; Y) for atoms with mean measurements (K, m); the gradient is in (weights, means)."""
+    count, m = means.shape
+    origin = overlap.weights @ means
+    classes = 0 if overlap.labels is None else overlap.num_classes
+    kernel, width = _about_each_draw(family, overlap, means, origin), count * m
+    if count * m > 128 and classes <= 64:
+        natural = family.natural(means - origin, means, origin)
+        divergence = family.divergence(means - origin, natural, origin)
+        size = (jnp.abs(natural * (means - origin)) + divergence).sum(1).max()
+        fast = _about_one_origin(family, overlap, means, origin, natural, divergence.sum(1))
+        kernel = functools.partial(jax.lax.cond, can_expand(size), fast, kernel)
+        width = max(count, width // 16) + classes * m
+
+    def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
+        own = overlap.pick(u[0])
+        y, ratio = _draw(family, u[1:], means[own].T)
+        return kernel(y, own, weight * ratio)
+
+    series, gradient = average(
+        integrand, key, plan, dimension=m + 1, width=width + m, dtype=means.dtype, repeat=repeat
+    )
+    return overlap.term(series, plan.num_samples, gradient)
+
+
+def _draw(family: Family, u: Array, means: Array) -> tuple[Array, Array | float]:
+    """Measurements (m, draws) and their importance weights."""
+    if family is not Poisson:
+        return means + normal_quantile(u), 1.0
+    # In dim light the rare photons carry all of the information, so they are drawn more often.
+    raised = jnp.maximum(means, 0.25 / len(means))
+    y = poisson_quantile(u, raised)
+    return y, jnp.exp((y * jnp.log(means / raised) + (raised - means)).sum(0))
+
+
+def _about_one_origin(
+    family: Family, overlap: Overlap, means: Array, origin: Array, natural: Array, divergence: Array
+) -> Kernel:
+    """Everything as matrix products, which cancel if atoms are hundreds of deviations apart."""
+    count, m = means.shape
+    # Offsets from the least mean are not negative, so a posterior mean near zero stays exact.
+    least = means.min(0)
+    excess, column = (means - least).T, origin[:, None]
+
+    if overlap.labels is not None:
+        by_class = unfused(overlap.membership[:, None] * excess).reshape(-1, count)
+
+    def natural_at(mean_excess: Array) -> Array:
+        offset = mean_excess - (origin - least)[:, None]
+        return family.natural(offset, mean_excess + least[:, None], column)
+
+    def kernel(y: Array, own: Array, weight: Array) -> tuple[Array, Any]:
+        weighed = overlap.weigh(natural @ (y - column) - divergence[:, None], own, weight)
+        probs, importance = weighed.probs, weighed.importance
+        if overlap.labels is None:
+            rows = jnp.concatenate([natural_at(excess @ probs) * importance, importance[None]])
+            sums = probs @ rows.T
+            return weighed.with_gradient(natural * sums[:, -1:] - sums[:, :-1])
+        within = by_class @ probs
+        within = within.reshape(overlap.num_classes, m, -1)
+        class_excess = within / jnp.maximum(weighed.class_probs, tiny(y))[:, None]
+        contrast = (natural_at(class_excess) - natural_at(within.sum(0))) * importance
+        sums = unfused(probs @ unfused(contrast).reshape(-1, len(weight)).T).reshape(count, -1, m)
+        return weighed.with_gradient(sums[jnp.arange(count), overlap.labels])
+
+    return kernel
+
+
+def _about_each_draw(family: Family, overlap: Overlap, means: Array, typical: Array) -> Kernel:
+    """Entry by entry, with each draw as its own origin: right at any separation or brightness."""
+    atoms = means[..., None]
+
+    def kernel(y: Array, own: Array, weight: Array) -> tuple[Array, Any]:
+        origin = family.origin_near(y, typical[:, None])
+        offsets = atoms - origin
+        natural = family.natural(offsets, atoms, origin)
+        terms = natural * (y - origin) - family.divergence(offsets, natural, origin)
+        weighed = overlap.weigh(terms.sum(1), own, weight)
+        probs = weighed.probs[:, None]
+        overall = family.natural((probs * offsets).sum(0), means.T @ weighed.probs, origin)
+        if overlap.labels is not None:
+            mass = jnp.maximum(weighed.class_probs, tiny(y))[:, None]
+            offset, mean = (overlap.by_class(probs * each) / mass for each in (offsets, atoms))
+            natural = family.natural(offset, jnp.maximum(mean, means.min(0)[:, None]), origin)
+            natural = natural[overlap.labels]
+        return weighed.with_gradient((probs * (natural - overall) * weighed.importance).sum(-1))
+
+    return kernel

@@ -1,0 +1,121 @@
+"""The information that Y carries about a mixture's component or class, from posterior weights.
+
+Every mixture rule reduces to this. Each draw is averaged over its posterior, so components that
+never overlap add no variance. Arrays are (components, draws) throughout.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.core.numerics import epsilon, in_whole_batch, tiny, unfused
+from bregmi.core.sampling import categorical_quantile
+
+# An empty component keeps this weight, so that the slope in its weight exists.
+_LEAST_WEIGHT = 1e-20
+# The share of draws spread evenly over components, so that rare ones are seen.
+_EVEN_SHARE = 0.05
+
+
+class Term(NamedTuple):
+    """Independent estimates, an error that their spread cannot show, and the gradient."""
+
+    replicates: Array
+    hidden_error: Array
+    gradient: Any
+
+
+class Weighed(NamedTuple):
+    """A chunk of draws with their posterior, and their share of the value and weight gradient."""
+
+    probs: Array
+    class_probs: Array
+    importance: Array
+    series: Array
+    weights_gradient: Array
+
+    def with_gradient(self, gradient: Any) -> tuple[Array, Any]:
+        """What an integrand returns, given the rest of the gradient."""
+        return self.series, (self.weights_gradient, gradient)
+
+
+class Overlap:
+    """Estimates I(G; Y), where G is the class `labels[k]` or, without labels, the component k."""
+
+    def __init__(self, weights: Array, labels: Array | None, num_classes: int) -> None:
+        self.weights = jnp.maximum(weights, _LEAST_WEIGHT)
+        self.labels, self.num_classes = labels, num_classes
+        self.class_weights = jnp.maximum(self.by_class(self.weights), _LEAST_WEIGHT)
+        self.proposal = (1 - _EVEN_SHARE) * weights + _EVEN_SHARE / len(weights)
+        self.cumulative = jnp.cumsum(self.proposal)
+
+    def by_class(self, values: Array) -> Array:
+        """Sum over the components of each class."""
+        if self.labels is None:
+            return values
+        if self.num_classes > 64:
+            return jax.ops.segment_sum(values, self.labels, self.num_classes)
+        return jnp.tensordot(self.membership, values, 1)
+
+    @property
+    def membership(self) -> Array:
+        assert self.labels is not None
+        return jax.nn.one_hot(self.labels, self.num_classes, dtype=self.weights.dtype, axis=0)
+
+    def pick(self, u: Array) -> Array:
+        """The components to draw from."""
+        return categorical_quantile(u, self.cumulative)
+
+    def weigh(self, log_likelihoods: Array, own: Array, draw_weights: Array) -> Weighed:
+        """The posterior of draws from the components `own`."""
+        # Another component beats a draw's own by a factor x with probability at most 1/x, so the
+        # own log-likelihood is a safe shift, and saves a pass to find the largest.
+        shifted = log_likelihoods - jnp.take_along_axis(log_likelihoods, own[None], 0, mode="clip")
+        shifted = jnp.clip(shifted, -80, 40)
+        likelihoods = jnp.exp(shifted)
+        surprise = -jnp.log(self.class_weights)
+        own_surprise = surprise if self.labels is None else surprise[self.labels]
+        rows = jnp.stack([self.weights, self.proposal, self.weights * own_surprise])
+        evidence, proposed, surprised = rows @ likelihoods
+        importance = draw_weights * evidence / proposed
+        ratios = likelihoods * (1 / evidence)
+        probs = unfused(self.weights[:, None] * ratios)
+        if self.labels is None:
+            class_probs, class_ratios, log_ratios = probs, ratios, shifted - jnp.log(evidence)
+            weights_gradient = (ratios * log_ratios) @ importance
+        else:
+            class_probs = self.by_class(probs)
+            class_ratios = class_probs / self.class_weights[:, None]
+            log_ratios = jnp.log(jnp.maximum(class_ratios, tiny(probs)))
+            weights_gradient = (ratios * log_ratios[self.labels]) @ importance
+        gain = (self.class_weights[:, None] * _divergence(class_ratios, log_ratios)).sum(0)
+        series = jnp.stack([gain, surprised / evidence - gain]) * importance
+        return Weighed(probs, class_probs, importance, series, weights_gradient)
+
+    def term(self, series: Array, draws: int, gradient: Any) -> Term:
+        """Combine the mean gain and the mean remaining entropy of each replicate.
+
+        The gain is accurate for a weak channel, and H(G) less the remainder near saturation.
+        """
+        gains, remainders = series
+        entropy = -self.class_weights @ jnp.log(self.class_weights)
+        remainder = jnp.maximum(remainders.mean(), 0)
+        saturated = remainder < gains.mean()
+        replicates = jnp.where(saturated, entropy - jnp.maximum(remainders, 0), gains)
+        # When few draws land in an overlap, the next one could add about a nat to the sum.
+        unseen = jnp.minimum(entropy, 1) / draws * jnp.exp(-remainder * draws / 8)
+        return Term(replicates, jnp.where(saturated, unseen, 0), gradient)
+
+
+def _divergence(ratio: Array, log_ratio: Array) -> Array:
+    """ρ log ρ − ρ + 1, which is second order in log ρ and so keeps small information exact."""
+    t = log_ratio
+    series = t * t * (1 / 2 + t * (1 / 3 + t * (1 / 8 + t / 30)))
+    return jnp.where(jnp.abs(t) < 2 * epsilon(t) ** (1 / 6), series, ratio * (t - 1) + 1)
+
+
+def can_expand(size: Array) -> Array:
+    """Whether log-likelihoods survive being differences of terms as large as `size`."""
+    return in_whole_batch(size * epsilon(size) < 5e-3)

@@ -1,0 +1,54 @@
+"""What an estimate of information reports."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.core.numerics import epsilon
+from bregmi.core.pytree import Pytree, static
+
+
+class Estimate(Pytree):
+    """Information in nats.
+
+    Attributes:
+        value: the estimate; differentiable, unlike the diagnostics below.
+        stderr: its standard error; 0 where a formula gives the value.
+        lower, upper: estimates of bounds on the information. Both are `value` unless the method
+            has a bias that more draws do not remove.
+        ess: the typical effective sample size, for methods that use importance sampling.
+        method: the method that was used.
+        num_samples: the draws that were taken.
+    """
+
+    value: Array
+    stderr: Array
+    lower: Array
+    upper: Array
+    ess: Array | None = None
+    method: str = static("")
+    num_samples: int = static(0)
+
+    @property
+    def resolved(self) -> Array:
+        """False if the bounds are so far apart that they, not `value`, are the answer."""
+        return self.upper - self.lower <= 0.04 * jnp.abs(self.value) + 4 * self.stderr
+
+    def __str__(self) -> str:
+        if self.value.ndim:
+            return repr(self)
+        if not self.resolved:
+            return f"between {self.lower:.4g} and {self.upper:.4g} nats (not resolved)"
+        return f"{self.value:.6g} ± {self.stderr:.2g} nats"
+
+
+def unbiased(value: Array, stderr: Array) -> Estimate:
+    return Estimate(value, stderr, value, value)
+
+
+def standard_error(replicates: Array, floor: Array | float = 0.0) -> Array:
+    """The standard error of the mean of independent replicates, and of rounding it."""
+    count = len(replicates)
+    # Student's t is this much wider, so that ± 1.96 standard errors still covers 95%.
+    variance = replicates.var() / max(count - 1, 1) * (1 + 1.25 / count) ** 2
+    scale = 4 * epsilon(replicates) * replicates.mean()
+    return jnp.hypot(jnp.hypot(jnp.sqrt(variance), floor), scale)

@@ -1,0 +1,6 @@
+"""Design of measurements by gradient ascent."""
+
+from bregmi.optimize.api import design
+from bregmi.optimize.result import Design, History
+
+__all__ = ["Design", "History", "design"]

@@ -1,0 +1,202 @@
+"""`design`: gradient ascent on information."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+from tqdm import tqdm
+
+from bregmi import constraints
+from bregmi.channels import Channel, PoissonChannel, check_problem
+from bregmi.core import checks
+from bregmi.core.draws import flat_mesh
+from bregmi.core.pytree import as_argument, unchecked_replace
+from bregmi.inference.support import TARGETS, raise_if_nan
+from bregmi.optimize.ascent import BLOCK, advance, conclude, start
+from bregmi.optimize.problem import Problem, with_phi
+from bregmi.optimize.result import FINISHED, PAUSED, Checkpoint, Design, History, Run
+from bregmi.priors import Prior
+
+Target = str | Mapping[str, ArrayLike] | Callable[[Array, Channel], Array]
+_SECONDS_PER_CALL = 0.25
+
+
+def design(
+    key: Array,
+    channel: Channel | Callable[[Any], Channel],
+    prior: Prior,
+    *,
+    target: Target = "signal",
+    params: Any = None,
+    constraint: constraints.Projection | Sequence[constraints.Projection] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 300,
+    num_samples: int = 512,
+    restarts: int = 1,
+    method: str = "auto",
+    monitor: Callable[[Channel], Any] | None = None,
+    progress: bool | None = None,
+    mesh: Mesh | None = None,
+    pause_at: int | None = None,
+    resume: Design | None = None,
+) -> Design:
+    """Find the Φ that keeps the most information, starting from `channel`.
+
+    It works inside `jit` and `vmap`. Outside them, an interrupt returns the progress so far.
+
+    Args:
+        channel: the start, or a function that builds a channel from `params`.
+        target: "signal", "class" or "nuisance"; weights for them, such as
+            `{"signal": 1.0, "nuisance": -beta}`; or a function `(key, channel) -> scalar`.
+        params: a pytree of arrays to optimise in place of Φ, where `channel` is a function.
+        constraint: a projection or a sequence of them; see `bregmi.constraints`. By default Φ
+            keeps its energy and `params` are free; `()` frees Φ too. A Poisson Φ never goes
+            below 0.
+        optimizer: any optax optimiser. It ascends, so `optax.sgd(0.01)` is the papers' step. The
+            default is Adam on a cosine schedule, scaled to the parameters.
+        num_samples: fresh draws for each step.
+        restarts: ascents to run side by side, the first from the given start. The best is kept.
+        method: as in `mutual_information`.
+        monitor: a JAX function of the channel, recorded at each step in `history.monitor`.
+        progress: whether to show a bar; by default, only on a terminal.
+        mesh: devices to spread each step's draws over.
+        pause_at: return after this many of the `steps`.
+        resume: a paused result. With the same other arguments, it ends as an unbroken run would.
+    """
+    key = checks.as_key(key)
+    steps = checks.as_count("steps", steps, low=0)
+    stop = steps if pause_at is None else min(checks.as_count("pause_at", pause_at, low=0), steps)
+    restarts = checks.as_count("restarts", restarts, high=4096)
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
+    build, params, project = _parameterize(channel, prior, params, constraint)
+    problem = Problem(
+        build,
+        prior,
+        _as_target(target),
+        project,
+        None if monitor is None else as_argument(monitor),
+        isinstance(channel, Channel),
+        checks.as_count("num_samples", num_samples, high=2**23),
+        method,
+        flat_mesh(mesh),
+    )
+    runs, feasible = start(key, problem, params, optimizer, restarts)
+    checks.require("constraint", feasible, lambda met: met, "be feasible, but its parts conflict")
+    blocks = []
+    if resume is not None:
+        _check_resumable(resume, runs, stop)
+        runs, blocks = resume.checkpoint.runs, [resume.checkpoint.history]
+
+    def take(runs: Run, first: Any, count: Any) -> tuple[Run, History]:
+        return advance(key, problem, runs, optimizer, first, count, steps)
+
+    runs, history = _ascend(take, runs, blocks, stop, progress)
+    params, estimate, winner, values, code = conclude(key, problem, runs)
+    channel = build(params)
+    if not callable(target):
+        raise_if_nan(estimate.value, channel)
+    checks.require("target", estimate.value, np.isfinite, "be finite at the start, but it is not")
+    xp = jnp if checks.is_traced((code, history)) else np
+    if len(history) < steps:
+        code = xp.where(code == FINISHED, PAUSED, code)
+    chosen = jax.tree.map(lambda rows: xp.asarray(rows)[:, xp.asarray(winner)], history)
+    return Design(channel, params, estimate, chosen, values, code, Checkpoint(runs, history))
+
+
+def _parameterize(channel: Any, prior: Prior, params: Any, constraint: Any) -> tuple[Any, Any, Any]:
+    """The map from parameters to a channel, their start and their projection."""
+    if not isinstance(channel, Channel):
+        if not callable(channel) or params is None:
+            raise ValueError("channel must be a channel, or a function given along with params=")
+        params = checks.as_arrays("params", params)
+        return as_argument(channel), params, constraints.combine(constraint or ())
+    if params is not None:
+        raise ValueError("params= needs a function that builds the channel, not a channel")
+    if prior is not None:
+        check_problem(channel, prior)
+    if constraint is None:
+        phi = channel.phi if checks.is_traced(channel.phi) else np.asarray(channel.phi)
+        total = (abs(phi) ** 2).sum()
+        rule = "not be all zero, as its energy is kept; start from a random matrix"
+        checks.require("phi", total, lambda value: value > 0, rule)
+        constraint = constraints.energy(total)
+    if isinstance(channel, PoissonChannel):
+        constraint = [constraints.nonnegative(), constraint]
+    build = Partial(with_phi, unchecked_replace(channel, phi=None))
+    return build, channel.phi, constraints.combine(constraint)
+
+
+def _as_target(target: Target) -> Any:
+    if callable(target):
+        return as_argument(target)
+    weights = {target: 1.0} if isinstance(target, str) else target
+    if not isinstance(weights, Mapping) or not weights:
+        raise ValueError(f"target must be a name, weights for names or a function, not {target!r}")
+    converted = {}
+    for name, weight in weights.items():
+        checks.check_choice("target", name, TARGETS)
+        converted[name] = checks.as_array(f"target[{name!r}]", weight, real=True)
+        checks.check_shape(f"target[{name!r}]", converted[name], ())
+    return converted
+
+
+def _check_resumable(resume: Design, fresh: Run, stop: int) -> None:
+    def layout(runs: Run) -> Any:
+        return jax.tree.structure(runs), [(x.shape, x.dtype) for x in jax.tree.leaves(runs)]
+
+    if not isinstance(resume, Design) or layout(resume.checkpoint.runs) != layout(fresh):
+        raise ValueError("resume must be a design with the same shapes, optimizer and restarts")
+    if len(resume.history) > stop:
+        raise ValueError(f"resume has taken {len(resume.history)} steps, more than {stop}")
+
+
+def _ascend(
+    take: Callable[[Run, Any, Any], tuple[Run, History]],
+    runs: Run,
+    blocks: list[History],
+    stop: int,
+    progress: bool | None,
+) -> tuple[Run, History]:
+    """Step until `stop` or an interrupt. The history of all restarts is (steps, restarts)."""
+    done = sum(map(len, blocks))
+    # Taking no steps shows whether anything is traced, even inside the user's own functions.
+    probe = take(runs, done, 0)
+    if checks.is_traced(probe):
+        firsts = jnp.arange(done, stop, BLOCK)
+        runs, rest = jax.lax.scan(
+            lambda r, i: take(r, i, jnp.minimum(stop - i, BLOCK)), runs, firsts
+        )
+        blocks.append(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], rest))
+        return runs, jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks)
+
+    def trimmed(history: History, count: int) -> History:
+        return jax.tree.map(lambda rows: np.asarray(rows)[:count], history)
+
+    # One name holds the whole state, so that an interrupt never finds half an update.
+    state, count = (runs, done, [*blocks, trimmed(probe[1], 0)]), 4
+    hidden = None if progress is None else not progress
+    with tqdm(total=stop, initial=done, desc="design", disable=hidden) as bar:
+        try:
+            while state[1] < stop and not np.all(np.asarray(state[0].diverged)):
+                runs, done, blocks = state
+                count, began = min(count, stop - done), time.perf_counter()
+                runs, history = take(runs, done, count)
+                history = trimmed(history, count)
+                state = runs, done + count, [*blocks, history]
+                bar.set_postfix_str(f"objective {history.objective[-1].max():.4g}", refresh=False)
+                bar.update(count)
+                pace = count * _SECONDS_PER_CALL / (time.perf_counter() - began)
+                # Processes must agree on every call, so they cannot go by their own clocks.
+                count = BLOCK if jax.process_count() > 1 else int(np.clip(pace, 1, BLOCK))
+        except KeyboardInterrupt:
+            pass
+    return state[0], jax.tree.map(lambda *parts: np.concatenate(parts), *state[2])

@@ -1,0 +1,7 @@
+"""Laws of the signal X."""
+
+from bregmi.priors.base import Prior
+from bregmi.priors.discrete import Discrete
+from bregmi.priors.gaussian_mixture import GaussianMixture
+
+__all__ = ["Discrete", "GaussianMixture", "Prior"]

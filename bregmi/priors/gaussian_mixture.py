@@ -1,0 +1,103 @@
+"""Mixtures of Gaussians."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from bregmi.core import checks, covariance
+from bregmi.core.covariance import Covariances, LowRank
+from bregmi.core.draws import map_rows
+from bregmi.core.numerics import common_dtype, precise
+from bregmi.core.pytree import unchecked_replace
+from bregmi.priors.base import Prior
+from bregmi.priors.fitting import fit_gaussians
+from bregmi.priors.tables import as_table
+
+
+class GaussianMixture(Prior):
+    """X ~ N(`means[k]`, `covs[k]`) with probability `weights[k]`.
+
+    Args:
+        weights: (K,), summing to 1 over all classes.
+        means: (K, n). In a problem with any complex array, every Gaussian is circular.
+        covs: full (K, n, n), diagonal (K, n), isotropic (K,) or a `LowRank`. They may be singular.
+        labels: (K,) classes counted from 0; by default each component is its own class.
+        num_classes: needed only when `labels` is traced, or to keep empty last classes.
+    """
+
+    means: Array
+    covs: Covariances
+
+    def __init__(
+        self,
+        weights: ArrayLike,
+        means: ArrayLike,
+        covs: ArrayLike | LowRank,
+        labels: ArrayLike | None = None,
+        num_classes: int | None = None,
+    ) -> None:
+        self._set_components(weights, labels, num_classes)
+        means = checks.as_array("means", means)
+        checks.check_shape("means", means, (len(self.weights), None))
+        self._set(means=means, covs=covariance.as_covariances("covs", covs, *means.shape))
+
+    @classmethod
+    def fit(
+        cls,
+        key: Array,
+        X: Any,
+        y: Any = None,
+        *,
+        components: int = 3,
+        covariance: str = "auto",
+        rank: int = 32,
+        regularization: float | str = "auto",
+    ) -> "GaussianMixture":
+        """Fit `components` Gaussians to each class of the rows `X`, by EM.
+
+        Args:
+            y: a class for each row. Whole numbers from 0 up become the labels as they are;
+                anything else is numbered in sorted order. Without it, each component is a class.
+            components: per class; a class with too few rows gets fewer.
+            covariance: "full", "diagonal" or "low_rank"; "auto" is full up to 1,024 features.
+            rank: of low-rank covariances.
+            regularization: a variance to add to every diagonal, in the units of X squared.
+                "auto" chooses it from held-out rows, whatever the units.
+        """
+        seed = checks.host_seed(key)
+        return cls(
+            *fit_gaussians(seed, as_table(X), y, components, covariance, rank, regularization)
+        )
+
+    @property
+    def dimension(self) -> int:
+        return self.means.shape[-1]
+
+    @precise
+    def sample_components(self, key: Array, components: Array) -> Array:
+        n = self.dimension
+        factors, deviations = covariance.square_roots(self.covs, n)
+        rank = factors.shape[-1]
+        normals = jax.random.normal(key, (len(components), n + rank), common_dtype(self))
+
+        def draw(row: tuple[Array, Array]) -> Array:
+            k, normal = row
+            return self.means[k] + deviations[k] * normal[:n] + (factors[k] * normal[n:]).sum(-1)
+
+        return map_rows(draw, (components, normals), n * (rank + 1), None)
+
+    @precise
+    def map(self, matrix: ArrayLike) -> "GaussianMixture":
+        """The prior of HX, for a matrix H with n columns."""
+        matrix = checks.as_array("matrix", matrix)
+        checks.check_shape("matrix", matrix, (None, self.dimension))
+        covs = covariance.push(self.covs, matrix)
+        return unchecked_replace(self, means=self.means @ matrix.T, covs=covs)
+
+    def circular(self) -> "GaussianMixture":
+        """The same mixture with complex means, so that its draws are circular."""
+        dtype = jnp.promote_types(self.means.dtype, jnp.complex64)
+        return unchecked_replace(self, means=self.means.astype(dtype))

@@ -1,0 +1,34 @@
+"""Training tables, as every `fit` reads them."""
+
+from typing import Any
+
+import numpy as np
+
+from bregmi.core import checks
+
+
+def as_table(X: Any) -> np.ndarray:
+    """`X` as finite float64 rows on the host."""
+    if checks.is_traced(X):
+        raise ValueError("X must be concrete: fit runs on the host, outside jit, grad and vmap")
+    table = np.asarray(X.toarray() if hasattr(X, "toarray") else X)
+    if table.dtype.kind == "c":
+        raise ValueError("X must be real to fit a prior to it")
+    try:
+        table = table.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"X must be a table of numbers: {error}") from None
+    checks.check_shape("X", table, (None, None))
+    checks.require("X", table, np.isfinite, "be finite, but it holds NaN or infinity")
+    return table
+
+
+def class_indices(y: Any, rows: int) -> np.ndarray:
+    """Classes counted from 0. Whole numbers from 0 up stay; other labels go in sorted order."""
+    labels = np.asarray(y)
+    checks.check_shape("y", labels, (rows,))
+    if np.any(labels != labels) or any(label is None for label in labels.tolist()):
+        raise ValueError("y must have a class for every row, but some are missing")
+    if labels.dtype.kind in "biuf" and np.all((labels >= 0) & (labels == np.floor(labels))):
+        return labels.astype(np.int64)
+    return np.unique(labels, return_inverse=True)[1]
