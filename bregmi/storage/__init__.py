@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Saving and loading, in one versioned format with no pickle."""
+
+from bregmi.storage.api import load, save
+
+__all__ = ["load", "save"]

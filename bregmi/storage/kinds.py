@@ -1,0 +1,124 @@
+"""The classes that files can hold.
+
+A kind's name and its fields' names are part of the format. If a class or field is renamed or
+dropped, its entry here must go on accepting the old names; a new field needs a default.
+"""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bregmi import constraints
+from bregmi.channels import Channel, GaussianChannel, PoissonChannel, Simulation
+from bregmi.core import checks
+from bregmi.core.covariance import LowRank
+from bregmi.information import Estimate
+from bregmi.optimize.result import DIVERGED, Checkpoint, Design, History, Run
+from bregmi.priors import Discrete, GaussianMixture
+
+MAX_BATCH = 2**14
+
+
+class Kind(NamedTuple):
+    """`build(**fields)` checks the fields and gives a `cls`. A model keeps its arrays in JAX."""
+
+    cls: type
+    build: Callable[..., Any]
+    is_model: bool
+
+
+def _model(cls: type, field: str, rank: int) -> Kind:
+    """A class whose constructor checks it. Axes of `field` beyond `rank` are those of `vmap`."""
+
+    def build(**fields: Any) -> Any:
+        batch = np.shape(fields.get(field, ()))[:-rank]
+        if not batch:
+            return cls(**fields)
+        checks.as_count("the size of a batch", int(np.prod(batch)), high=MAX_BATCH)
+        fields = jax.device_get(fields)
+        members = [cls(**_member(fields, index)) for index in np.ndindex(batch)]
+
+        def stack(*leaves: Any) -> Any:
+            return jax.device_put(np.reshape(leaves, batch + leaves[0].shape))
+
+        return jax.tree.map(stack, *members)
+
+    return Kind(cls, build, True)
+
+
+def _member(fields: dict[str, Any], index: tuple[int, ...]) -> dict[str, Any]:
+    return jax.tree.map(lambda leaf: leaf[index] if isinstance(leaf, np.ndarray) else leaf, fields)
+
+
+def _record(cls: type, check: Callable[[Any], None] = lambda _: None) -> Kind:
+    """A result, whose fields must have their annotated types and pass `check`."""
+    hints = typing.get_type_hints(cls)
+
+    def build(**fields: Any) -> Any:
+        record = cls(**fields)
+        for field in dataclasses.fields(cls):
+            if not _is_a(value := getattr(record, field.name), hints[field.name]):
+                raise ValueError(f"{field.name} cannot be of type {type(value).__name__}")
+        check(record)
+        return record
+
+    return Kind(cls, build, False)
+
+
+def _is_a(value: Any, hint: Any) -> bool:
+    if hint is jax.Array:
+        return (
+            isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype.kind not in "US"
+        )
+    if typing.get_origin(hint) in (tuple, list, dict):
+        return type(value) is typing.get_origin(hint)
+    if options := typing.get_args(hint):
+        return any(_is_a(value, option) for option in options)
+    return hint is Any or isinstance(value, hint)
+
+
+def _check_estimate(estimate: Estimate) -> None:
+    for name in ("stderr", "lower", "upper"):
+        checks.check_shape(name, getattr(estimate, name), estimate.value.shape)
+    checks.require("stderr", estimate.stderr, lambda error: ~(error < 0), "not be negative")
+
+
+def _check_design(design: Design) -> None:
+    checks.require("code", design.code, lambda code: np.isin(code, range(DIVERGED + 1)), "be known")
+    steps, runs = design.history.objective.shape, design.checkpoint.runs.diverged.shape
+    if not steps or design.checkpoint.history.objective.shape != steps + runs[-1:]:
+        raise ValueError("history and checkpoint must have the same steps and restarts")
+    if isinstance(design.channel, Channel) and design.channel.phi.shape[:-2] != steps[:-1]:
+        raise ValueError("channel and history must have the same batch axes")
+
+
+def _constraint(make: Callable[..., Any], *example: float) -> Kind:
+    return Kind(type(make(*example)), make, True)
+
+
+@functools.cache  # and lazy, as making a constraint starts JAX's backend
+def kinds() -> dict[str, Kind]:
+    return {
+        "Discrete": _model(Discrete, "weights", 1),
+        "GaussianMixture": _model(GaussianMixture, "weights", 1),
+        "LowRank": _model(LowRank, "factors", 3),
+        "GaussianChannel": _model(GaussianChannel, "phi", 2),
+        "PoissonChannel": _model(PoissonChannel, "phi", 2),
+        "Estimate": _record(Estimate, _check_estimate),
+        "Simulation": _record(Simulation),
+        "Design": _record(Design, _check_design),
+        "History": _record(History),
+        "Design.checkpoint": _record(Checkpoint),
+        "Design.checkpoint.runs": _record(Run),
+        "constraints.box": _constraint(constraints.box, 0, 1),
+        "constraints.energy": _constraint(constraints.energy, 1),
+        "constraints.nonnegative": _constraint(constraints.nonnegative),
+        "constraints.orthonormal": _constraint(constraints.orthonormal),
+        "constraints.photon_budget": _constraint(constraints.photon_budget),
+        "constraints.unit_rows": _constraint(constraints.unit_rows),
+    }
