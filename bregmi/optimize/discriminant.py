@@ -1,0 +1,169 @@
+"""Measurements that tell classes apart, from labelled rows: starts, regularisation, restarts."""
+
+import jax
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from scipy.special import logsumexp
+
+from bregmi.optimize.log_loss import Model, Rows, ascend, padded
+
+_MAX_ROWS = 2**16
+_ALL_AXES = 512
+_COMPONENTS = 3
+_RATIO = 4.0  # between the variances that are tried
+_TEMPERATURES = (0.25, 0.5, 1.0, 1.5, 2.5)
+
+
+def principal_axes(seed: int, x: np.ndarray, count: int) -> np.ndarray:
+    """The `count` leading axes of the centred rows `x`, as orthonormal columns."""
+    if x.shape[1] <= _ALL_AXES:
+        return np.linalg.eigh(x.T @ x)[1][:, ::-1][:, :count]
+    from sklearn.utils.extmath import randomized_svd
+
+    axes = randomized_svd(x, min(count, len(x)), n_iter=3, random_state=seed)[2].T
+    spare = np.random.default_rng(seed).standard_normal((len(axes), count - axes.shape[1]))
+    return np.linalg.qr(np.hstack([axes, spare]))[0]
+
+
+def class_means(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """One row for each class up to the largest; that of an absent class is zero."""
+    members = scipy.sparse.csr_array((np.ones(len(x)), (classes, np.arange(len(x)))))
+    return members @ x / np.maximum(members.sum(1), 1)[:, None]
+
+
+class _Search:
+    """One problem in the basis of its principal axes, scaled to unit variance within classes."""
+
+    def __init__(self, seed: int, x: np.ndarray, classes: np.ndarray, m: int) -> None:
+        self.rng, self.m = np.random.default_rng(seed), m
+        order = self.rng.permutation(len(x))[:_MAX_ROWS]
+        x, self.classes = x[order], classes[order]
+        n = x.shape[1]
+        self.axes = principal_axes(seed, x, n if n <= _ALL_AXES else max(m, min(len(x), 192)))
+        if self.axes.shape[1] < min(n, len(x)):
+            # Classes can differ along directions of little variance.
+            between = class_means(x, self.classes)
+            between = principal_axes(seed, between, min(len(between), 64, n - self.axes.shape[1]))
+            self.axes = np.linalg.qr(np.hstack([self.axes, between]))[0]
+        x = x @ self.axes
+        self.unit = np.sqrt(within_variance(x, self.classes) * x.shape[1] / n)
+        self.x = x / self.unit
+        self.variances = self.x.var(0)
+        self.rows = Rows.of(self.rng, self.x, self.classes)
+
+    def scatter(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Covariances of the `kept` rows: in all, and within classes."""
+        x, classes = self.x[kept], self.classes[kept]
+        means = class_means(x, classes)
+        total = x.T @ x / len(x)
+        return total, total - (means.T * np.bincount(classes)) @ means / len(x)
+
+    def directions(self, scatter: tuple[np.ndarray, np.ndarray], variance: float) -> np.ndarray:
+        """Fisher's discriminants and then principal directions, each of unit spread in a class."""
+        total, within = scatter
+        d = len(total)
+        count = min(d, max(self.m, min(self.classes.max(), 4 * self.m)))
+        # A little of `total` orders the directions that no class mean reaches.
+        between = total - within + 1e-3 * total @ total / max(self.variances.max(), 1)
+        noisy = within + variance * np.eye(d)
+        return scipy.linalg.eigh(between, noisy, subset_by_index=(d - count, d - 1))[1][:, ::-1]
+
+    def start(self, phi: np.ndarray, kept: np.ndarray) -> Model:
+        """Components halfway between each class's mean and some of its rows."""
+        y, classes = self.x[kept] @ phi, self.classes[kept]
+        members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
+        picks = np.concatenate([self.rng.choice(each, _COMPONENTS) for each in members])
+        centres = (y[picks] + class_means(y, classes)[classes[picks]]) / 2
+        return Model.of(phi, centres, classes[picks])
+
+    def train(self, model: Model, kept: np.ndarray, variance: float, steps: int) -> tuple:
+        """The model after `steps` on the `kept` rows, which are a cyclic run, and its loss."""
+        spreads = padded(self.variances, len(model.phi))[:, None] + 3 * variance
+        deviation, reach = np.float32(variance**0.5), (spreads**-0.5).astype(np.float32)
+        run = int(kept[0]), len(kept)
+        return jax.device_get(ascend(model, self.rows, *run, deviation, reach, steps))
+
+    def held_out_losses(self, model: Model, held: np.ndarray, noise: float) -> np.ndarray:
+        """Each row's log-loss, at the best temperature, as added noise makes q too modest."""
+        white = np.asarray(self.rows.noise)[: len(held), : self.x.shape[1]]
+        logits = model.logits(self.x[held] + noise**0.5 * white)
+        logits = np.multiply.outer(_TEMPERATURES, logits)
+        own = np.where(model.labels == self.classes[held, None], logits, -1e30)
+        losses = np.minimum(logsumexp(logits, -1) - logsumexp(own, -1), 7)
+        return losses[losses.mean(1).argmin()]
+
+    def choose_ridge(self, noise: float, steps: int) -> float:
+        """Walk from the variance within classes for as long as held-out rows clearly gain."""
+        count = len(self.x)
+        size = min(count // 5, 2000)
+        if size < 2:
+            return 1.0
+        folds = []
+        for number in range(int(np.clip(400 // size, 1, 3))):
+            held, kept = np.split(np.roll(np.arange(count), -number * size), [size])
+            folds.append((held, kept, self.scatter(kept)))
+
+        def losses(ridge: float) -> np.ndarray:
+            parts = []
+            for held, kept, scatter in folds:
+                start = self.start(self.directions(scatter, noise + ridge)[:, : self.m], kept)
+                model = self.train(start, kept, noise + ridge, steps)[0]
+                parts.append(self.held_out_losses(model, held, noise))
+            return np.concatenate(parts)
+
+        best, least = 1.0, losses(1.0)
+        for ratio in (1 / _RATIO, _RATIO):
+            while 1e-5 < best < 100:
+                gain = least - (trial := losses(best * ratio))
+                if not gain.mean() > max(0.5 * gain.std() / len(gain) ** 0.5, 1e-3):
+                    break
+                best, least = best * ratio, trial
+            if best != 1:
+                break
+        return best
+
+    def best_of_restarts(self, variance: float, steps: int, restarts: int) -> np.ndarray:
+        """Short ascents from mixes of the discriminants, and then a full one from the best."""
+        everything = np.arange(len(self.x))
+        directions = self.directions(self.scatter(everything), variance)
+        count = directions.shape[1]
+        mixes = [np.eye(count, self.m)]
+        for _ in range(restarts - 1):
+            mix = self.rng.standard_normal((count, self.m)) / np.sqrt(1 + np.arange(count))[:, None]
+            mixes.append(np.linalg.qr(mix)[0])
+        starts = (self.start(directions @ mix, everything) for mix in mixes)
+        trials = (self.train(start, everything, variance, -(-steps // 3)) for start in starts)
+        model = self.train(min(trials, key=lambda trial: trial[1])[0], everything, variance, steps)
+        return self.axes @ model[0].phi[: len(directions), : self.m]
+
+
+def within_variance(x: np.ndarray, classes: np.ndarray) -> float:
+    """The mean variance of a feature within classes, or a stand-in where there is none."""
+    within = float(((x - class_means(x, classes)[classes]) ** 2).mean())
+    return max(within, 1e-4 * float((x**2).mean())) or 1.0
+
+
+def discriminant_rows(
+    seed: int,
+    x: np.ndarray,
+    classes: np.ndarray,
+    m: int,
+    *,
+    noise: float,
+    ridge: float | None,
+    steps: int,
+    restarts: int,
+) -> tuple[np.ndarray, float]:
+    """Orthonormal rows (m, n) that keep the classes of the centred rows `x`, and the ridge.
+
+    Args:
+        noise: the variance that the instrument adds to each measurement.
+        ridge: a further variance, which regularises; None chooses it on held-out rows.
+    """
+    search = _Search(seed, x, classes, m)
+    unit = search.unit**2
+    if ridge is None:
+        ridge = search.choose_ridge(noise / unit, -(-steps // 3)) * unit
+    phi = search.best_of_restarts(max((noise + ridge) / unit, 1e-6), steps, restarts)
+    return np.linalg.qr(phi)[0].T, ridge
