@@ -1,0 +1,80 @@
+"""Classes from the counts of keyword groups, and the information that this proves they hold."""
+
+import warnings
+
+import numpy as np
+from scipy.special import log_softmax
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+_LOG_SHARPNESS = np.linspace(-5, 1, 49)
+
+
+class GroupClassifier:
+    """Logistic regression on whitened shares of the groups, and on their total.
+
+    It assumes nothing about independence, so a word in several groups is not counted twice.
+    """
+
+    def __init__(self, counts: np.ndarray, labels: np.ndarray) -> None:
+        self.log_prior = np.log(np.bincount(labels) / len(labels))
+        self.padding = counts.sum(1).mean() / 10 or 1.0
+        self.shares = counts.sum(0) / (counts.sum() or 1.0)
+        self.sharpness = 1.0
+        features = self._features(counts)
+        self.centre = features.mean(0)
+        features -= self.centre
+        variances, axes = np.linalg.eigh(features.T @ features / len(features))
+        whitener = axes * np.where(variances > 1e-12, np.maximum(variances, 1e-12) ** -0.5, 0)
+        with warnings.catch_warnings():
+            # Stopping early is harmless here: it only regularises.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            model = LogisticRegression(C=0.3, max_iter=60, tol=3e-4)
+            model.fit((features @ whitener).astype(np.float32), labels)
+        # With two classes, scikit-learn keeps only the second one's scores.
+        missing = len(self.log_prior) - len(model.coef_)
+        self.slopes = np.pad(whitener @ model.coef_.T, ((0, 0), (missing, 0)))
+        self.intercepts = np.pad(model.intercept_.astype(float), (missing, 0))
+
+    def log_probs(self, counts: np.ndarray) -> np.ndarray:
+        return log_softmax(self.log_prior + self.sharpness * self._evidence(counts), axis=1)
+
+    def calibrate(self, counts: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Soften the probabilities on held-out rows, as groups flatter the rows that chose them.
+
+        Returns each row's log probability under the softening that the other rows choose.
+        """
+        evidence, rows = self._evidence(counts), np.arange(len(labels))
+        logits = (self.log_prior + value * evidence for value in np.exp(_LOG_SHARPNESS))
+        scores = np.stack([log_softmax(each, axis=1)[rows, labels] for each in logits])
+        totals = scores.sum(1) - _LOG_SHARPNESS**2 / 2  # a prior, for when rows are few
+        self.sharpness = float(np.exp(_LOG_SHARPNESS[totals.argmax()]))
+        return scores[(totals[:, None] - scores).argmax(0), rows]
+
+    def _features(self, counts: np.ndarray) -> np.ndarray:
+        totals = counts.sum(1, keepdims=True)
+        padded = totals + self.padding
+        return np.hstack([(counts - totals * self.shares) / padded, np.log(padded)])
+
+    def _evidence(self, counts: np.ndarray) -> np.ndarray:
+        scores = (self._features(counts) - self.centre) @ self.slopes + self.intercepts
+        return scores - self.log_prior
+
+
+def information_bound(
+    log_probs: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> tuple[float, float]:
+    """A lower bound on I(C;Y) from log q(c | y) of held-out rows, and its standard error.
+
+    For any classifier q, I(C;Y) ≥ H(C) + E log q(C | Y). Two standard errors are taken off the
+    estimate of that. Classes without a held-out row are credited with no information.
+    """
+    if len(labels) < 2:
+        return 0.0, 0.0
+    sizes = np.bincount(labels, minlength=len(weights))
+    covered = weights[sizes > 0].sum()
+    gains = log_probs - np.log(weights[labels] / covered)
+    shares = weights[labels] / sizes[labels]
+    value = shares @ gains
+    error = np.linalg.norm(shares * (gains - value / covered)) / np.sqrt(1 - 1 / len(labels))
+    return max(float(value - 2 * error), 0.0), float(error)
