@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from bregmi.core.numerics import precise
 
@@ -23,17 +25,20 @@ SECOND_ORDER = (
 
 def no_derivative(tree: T, reason: str) -> T:
     """`tree` unchanged; differentiating it raises NotImplementedError instead of giving zero."""
-    return jax.tree.map(lambda leaf: _refuse(reason, leaf) if _is_float(leaf) else leaf, tree)
+    return jax.tree.map(lambda x: _refuse.bind(x, reason=reason) if _is_float(x) else x, tree)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _refuse(reason: str, value: Array) -> Array:
-    return value
-
-
-@_refuse.defjvp
-def _refuse_jvp(reason: str, primals: Any, tangents: Any) -> Any:
+def _raise(primals: Any, tangents: Any, reason: str) -> Any:
     raise NotImplementedError(reason)
+
+
+# A primitive, because differentiating a `scan` drops the rule of an identity `custom_jvp`.
+_refuse = Primitive("no_derivative")
+_refuse.def_impl(lambda value, reason: value)
+_refuse.def_abstract_eval(lambda value, reason: value)
+mlir.register_lowering(_refuse, lambda _context, value, reason: [value])
+batching.defvectorized(_refuse)
+ad.primitive_jvps[_refuse] = _raise
 
 
 def _is_float(leaf: Any) -> bool:

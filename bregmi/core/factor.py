@@ -33,7 +33,7 @@ class Factor(NamedTuple):
 @jax.custom_jvp
 @compiled()
 def factorize(covs: Array) -> Factor:
-    """Factor each of `covs` (..., m, m). `half_logdet` is NaN for one that is singular to rounding."""
+    """Factor each of `covs` (..., m, m). `half_logdet` is NaN if one is singular to rounding."""
     m = covs.shape[-1]
     stack = covs.reshape(-1, m, m)
     upper, whitener = _eliminate(stack) if m <= _BLOCK else _eliminate_in_blocks(stack)

@@ -38,7 +38,7 @@ def anchor_of(weights: Array, means: Array, factor: Factor) -> Anchor:
 def restore_anchor(
     gradient: Components, anchor: Anchor, residual: Array, model: Components
 ) -> Components:
-    """Add the anchor's exact gradient, less the part of E[(s − s_anchor)(y, 1)ᵀ] = 0 it explains."""
+    """Add the anchor's exact gradient, and a multiple of the `residual`, whose mean is zero."""
     weights, means, precisions = model
     shares, lump_precision = anchor.share * weights[:, None], anchor.score[:, :-1]
     pulls = means @ lump_precision + anchor.score[:, -1]

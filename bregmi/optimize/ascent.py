@@ -141,7 +141,7 @@ def _step(
     moved = optax.apply_updates(params, updates)
     if problem.revives_rows:
         # A row of zeros has no gradient, so ascent alone would never bring it back.
-        dead = (params == 0).all(-1, keepdims=True)
+        dead = ((params == 0) & (jnp.abs(descent) <= 1e-3 * _size(descent))).all(-1, keepdims=True)
         moved = jnp.where(dead, jnp.roll(run.spare, number, -1), moved)
     moved = problem.project(moved)
 
