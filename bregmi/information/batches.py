@@ -1,0 +1,110 @@
+"""A batch seen through either channel: draws from its atoms, and their likelihood under all.
+
+`observe(weights, own, u)` turns uniform numbers (dimension, draws) into a measurement of each of
+the atoms `own`. It returns log-likelihoods (atoms, draws), up to a constant for each draw, and the
+draws' importance ratios. `spread` is the typical size of those log-likelihoods.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.core.factor import Factor
+from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_quantile
+from bregmi.inference.families import Poisson
+
+
+def evened(weights: Array) -> Array:
+    """Constant probabilities to draw with, close to `weights` but never zero."""
+    return jax.lax.stop_gradient(0.95 * weights + 0.05 / len(weights))
+
+
+def _squared_norm(vectors: Array, axis: int) -> Array:
+    return (vectors * vectors.conj()).real.sum(axis)
+
+
+class GaussianBatch(NamedTuple):
+    """Centred mean measurements (K, m), in noise that is a mixture of L Gaussians."""
+
+    means: Array
+    noise_weights: Array
+    noise_means: Array
+    noise: Factor
+
+    @property
+    def power(self) -> int:
+        """Real coordinates in each measurement."""
+        return 2 if jnp.iscomplexobj(self.means) else 1
+
+    @property
+    def copies(self) -> int:
+        return len(self.noise_weights)
+
+    @property
+    def dimension(self) -> int:
+        return self.power * self.means.shape[1] + (self.copies > 1)
+
+    @property
+    def whitened(self) -> Array:
+        return self.means @ self.noise.whitener.mT
+
+    def spread(self, weights: Array) -> Array:
+        return self.power / 2 * self.noise_weights @ _squared_norm(self.whitened, -1) @ weights
+
+    def observe(self, weights: Array, own: Array, u: Array) -> tuple[Array, Array | float]:
+        m = self.means.shape[1]
+        normals = normal_quantile(u[-self.power * m :])
+        if self.power == 2:
+            normals = (normals[:m] + 1j * normals[m:]) / 2**0.5
+        atoms = self.whitened
+        if self.copies == 1:
+            white = atoms[0][own].T + normals
+            overlaps = (atoms[0].conj() @ white).real - _squared_norm(atoms[0], -1)[:, None] / 2
+            return self.power * overlaps, 1.0
+
+        proposal = evened(self.noise_weights)
+        picked = categorical_quantile(u[0], jnp.cumsum(proposal))
+        noises = self.noise_means[..., None] + self.noise.root @ normals
+        y = self.means[own].T + jnp.take_along_axis(noises, picked[None, None], 0)[0]
+        white = self.noise.whitener @ (y - self.noise_means[..., None])
+        sizes = _squared_norm(atoms, -1)[..., None] + _squared_norm(white, 1)[:, None]
+        logits = (atoms.conj() @ white).real - sizes / 2 - self.noise.half_logdet[:, None, None]
+        log_weights = jnp.log(self.noise_weights + 1e-30)[:, None, None]
+        ratio = (self.noise_weights / proposal)[picked]
+        return jax.nn.logsumexp(self.power * logits + log_weights, 0), ratio
+
+
+class CountedBatch(NamedTuple):
+    """Poisson rates (K, m), above zero. The draws are constants: only likelihoods have slopes."""
+
+    rates: Array
+
+    @property
+    def copies(self) -> int:
+        return 1
+
+    @property
+    def dimension(self) -> int:
+        return self.rates.shape[1]
+
+    def _expansion(self, weights: Array) -> tuple[Array, Array, Array]:
+        mean = weights @ self.rates
+        # A thousandth of a count bounds the slope at a rate of zero, and costs the bound little.
+        assumed = self.rates + 1e-3 * jnp.minimum(mean, 1)
+        origin = jax.lax.stop_gradient(weights @ assumed)
+        natural = Poisson.natural(assumed - origin, assumed, origin)
+        return origin, natural, Poisson.divergence(assumed - origin, natural, origin).sum(1)
+
+    def natural(self, weights: Array) -> Array:
+        """What one more count in each row adds to the log-likelihoods, (K, m)."""
+        return self._expansion(weights)[1]
+
+    def spread(self, weights: Array) -> Array:
+        return weights @ self._expansion(weights)[2]
+
+    def observe(self, weights: Array, own: Array, u: Array) -> tuple[Array, Array | float]:
+        origin, natural, divergence = self._expansion(weights)
+        y = poisson_quantile(u, jax.lax.stop_gradient(self.rates)[own].T)
+        return natural @ (y - origin[:, None]) - divergence[:, None], 1.0
