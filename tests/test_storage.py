@@ -63,6 +63,8 @@ def npy(array):
         COUNTER,
         bm.GaussianMixture([0.5, 0.5], [[0, 1], [1, 0]], [np.eye(2), np.ones((2, 2))]),
         bm.GaussianChannel([[1j, 0, 2]], [[0.5]], 1.0, input_noise=LOW_RANK),
+        bm.Experiment(COUNTER, ATOMS, capacity=3).update([1, 0, 1], 4),
+        bm.Experiment(bm.GaussianChannel([[1, 0, 0]], 1, 0, LOW_RANK), ATOMS).update([1, 0, 1], 4),
         [bm.constraints.box(0, np.inf), bm.constraints.energy(2), bm.constraints.photon_budget()],
         {"key": KEY, "old": jax.random.PRNGKey(1), "names": np.array(["é", "b"], object)},
         jax.tree.map(lambda x: jnp.stack([x, x]), (ATOMS, COUNTER, LOW_RANK)),

@@ -110,14 +110,15 @@ class Decoder:
                     return self._on_device(array)
                 return array[()] if tag == "scalar" else array
             case [str(name), dict(fields)]:
-                return self._build(name, fields, depth)
+                return self._build(name, fields, depth, in_model)
         raise ValueError("its content is malformed")
 
-    def _build(self, name: str, fields: dict[str, Any], depth: int) -> Any:
+    def _build(self, name: str, fields: dict[str, Any], depth: int, in_model: bool) -> Any:
         if name not in kinds():
             raise ValueError(f"it holds a {name[:80]!r}, unknown to this release; upgrade bregmi")
         kind = kinds()[name]
-        values = {key: self._decode(item, depth + 1, kind.is_model) for key, item in fields.items()}
+        in_model |= kind.is_model
+        values = {key: self._decode(item, depth + 1, in_model) for key, item in fields.items()}
         try:
             return kind.build(**values)
         except (TypeError, ValueError) as error:

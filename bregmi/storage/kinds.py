@@ -6,8 +6,10 @@ dropped, its entry here must go on accepting the old names; a new field needs a 
 
 import dataclasses
 import functools
+import operator
 import typing
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,8 @@ from bregmi.channels import Channel, GaussianChannel, PoissonChannel, Simulation
 from bregmi.core import checks
 from bregmi.core.covariance import LowRank
 from bregmi.information import Estimate
+from bregmi.online import Experiment, OnlineSimulation
+from bregmi.online.log import Log
 from bregmi.optimize.result import DIVERGED, Checkpoint, Design, History, Run
 from bregmi.priors import Discrete, GaussianMixture
 
@@ -36,7 +40,7 @@ def _model(cls: type, field: str, rank: int) -> Kind:
     """A class whose constructor checks it. Axes of `field` beyond `rank` are those of `vmap`."""
 
     def build(**fields: Any) -> Any:
-        batch = np.shape(fields.get(field, ()))[:-rank]
+        batch = np.shape(operator.attrgetter(field)(SimpleNamespace(**fields)))[:-rank]
         if not batch:
             return cls(**fields)
         checks.as_count("the size of a batch", int(np.prod(batch)), high=MAX_BATCH)
@@ -115,6 +119,9 @@ def kinds() -> dict[str, Kind]:
         "History": _record(History),
         "Design.checkpoint": _record(Checkpoint),
         "Design.checkpoint.runs": _record(Run),
+        "Experiment": _model(Experiment, "channel.phi", 2),
+        "Experiment.log": _record(Log),
+        "OnlineSimulation": _record(OnlineSimulation),
         "constraints.box": _constraint(constraints.box, 0, 1),
         "constraints.energy": _constraint(constraints.energy, 1),
         "constraints.nonnegative": _constraint(constraints.nonnegative),

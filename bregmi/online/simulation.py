@@ -1,0 +1,137 @@
+"""Whole online experiments on known signals, in one compiled call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from bregmi import constraints
+from bregmi.channels import Channel, GaussianChannel, PoissonChannel
+from bregmi.channels.base import MAX_ROWS
+from bregmi.core import checks
+from bregmi.core.derivatives import no_derivative
+from bregmi.core.draws import map_rows
+from bregmi.core.numerics import compiled
+from bregmi.core.pytree import Pytree, unchecked_replace
+from bregmi.inference.support import raise_if_nan
+from bregmi.online.experiment import Experiment, target_weights
+from bregmi.priors import Prior
+
+
+class OnlineSimulation(Pytree):
+    """One experiment for each signal; leading axes are those of `x`.
+
+    Attributes:
+        phi: (..., rounds × rows, n), the rows that were chosen, in order.
+        y: (..., rounds × rows), what they measured.
+        mean: (..., rounds, n), the posterior mean after each round.
+        class_probs: (..., rounds, num_classes), after each round.
+    """
+
+    phi: Array
+    y: Array
+    mean: Array
+    class_probs: Array
+
+
+def simulate_online(
+    key: Array,
+    channel: Channel,
+    prior: Prior,
+    x: ArrayLike,
+    *,
+    rounds: int = 8,
+    target: str | Mapping[str, ArrayLike] = "signal",
+    constraint: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 100,
+    num_samples: int = 128,
+    num_atoms: int = 1024,
+    restarts: int = 1,
+) -> OnlineSimulation:
+    """Run an `Experiment` on each of the signals `x` (..., n), with simulated noise.
+
+    `channel` is one round, and the options after `rounds` are those of `Experiment.propose`.
+    """
+    blank = Experiment(channel, prior, capacity=1)
+    rounds = checks.as_count("rounds", rounds, high=MAX_ROWS // len(channel.phi))
+    is_poisson = isinstance(channel, PoissonChannel)
+    x = checks.as_array("x", x, real=blank.log.y.dtype.kind != "c")
+    checks.check_shape("x", x, (*x.shape[:-1], prior.dimension))
+    if is_poisson:
+        checks.check_nonnegative("x on a Poisson channel", x)
+    if constraint is None:
+        rule = "not be all zero, as its energy is kept"
+        checks.require("phi", channel.phi, lambda phi: phi.any(), rule)
+    else:
+        # Inside the compiled loop a conflict could not be reported.
+        joint = constraints.combine([constraints.nonnegative()] * is_poisson + [constraint])
+        met = _is_feasible(joint, channel.phi)
+        checks.require("constraint", met, lambda met: met, "be feasible, but its parts conflict")
+        constraint = constraints.combine(constraint)
+    problem = no_derivative((channel, prior, x), "an online simulation has no derivative")
+    sizes = {
+        "steps": steps,
+        "num_samples": num_samples,
+        "num_atoms": num_atoms,
+        "restarts": restarts,
+    }
+    options = tuple((name, checks.as_count(name, size, low=0)) for name, size in sizes.items())
+    weights = target_weights(blank, target)
+    result = _simulate(
+        checks.as_key(key), *problem, weights, constraint, optimizer, rounds, options
+    )
+    raise_if_nan(result.class_probs, channel)
+    return result
+
+
+@compiled()
+def _is_feasible(constraint: Any, phi: Array) -> Array:
+    return constraint.is_met(constraint(jnp.ones_like(phi)))
+
+
+@compiled("optimizer", "rounds", "options")
+def _simulate(
+    key: Array,
+    channel: Channel,
+    prior: Prior,
+    x: Array,
+    target: dict[str, Array],
+    constraint: Any,
+    optimizer: optax.GradientTransformation | None,
+    rounds: int,
+    options: tuple[tuple[str, int], ...],
+) -> OnlineSimulation:
+    sizes = dict(options)
+    blank = Experiment(channel, prior, capacity=rounds * len(channel.phi))
+    signals = x.reshape(-1, x.shape[-1])
+    nuisance_key, key = jax.random.split(key)
+    if isinstance(channel, GaussianChannel) and (source := channel.input_noise) is not None:
+        source = source.circular() if jnp.iscomplexobj(blank.log.y) else source
+        signals += source.sample(nuisance_key, len(signals))[0]
+        channel = unchecked_replace(channel, input_noise=None)
+
+    def run(case: tuple[Array, Array]) -> OnlineSimulation:
+        def one_round(log: Any, key: Array) -> tuple[Any, tuple[Array, Array]]:
+            design_key, noise_key, belief_key = jax.random.split(key, 3)
+            experiment = unchecked_replace(blank, log=log)
+            phi = experiment.propose(
+                design_key, target=target, constraint=constraint, optimizer=optimizer, **sizes
+            )
+            y = unchecked_replace(channel, phi=phi).measure(noise_key, case[1][None])[0]
+            experiment = experiment.update(phi, y)
+            belief = experiment.posterior(belief_key)
+            return experiment.log, (belief.mean, belief.class_probs)
+
+        log, beliefs = jax.lax.scan(one_round, blank.log, jax.random.split(case[0], rounds))
+        return OnlineSimulation(log.channel.phi, log.y, *beliefs)
+
+    per_atom = sizes["num_samples"] * len(channel.phi) + prior.dimension
+    width = sizes["restarts"] * sizes["num_atoms"] * per_atom
+    width += len(prior.weights) * len(blank.log.y) * prior.dimension
+    results = map_rows(run, (jax.random.split(key, len(signals)), signals), width, None)
+    return jax.tree.map(lambda leaf: leaf.reshape(x.shape[:-1] + leaf.shape[1:]), results)
