@@ -77,7 +77,7 @@ class Experiment(Pytree):
         target: str | Mapping[str, ArrayLike] = "signal",
         constraint: Any = None,
         optimizer: optax.GradientTransformation | None = None,
-        steps: int = 100,
+        steps: int = 200,
         num_samples: int = 128,
         num_atoms: int = 1024,
         restarts: int = 1,

@@ -10,16 +10,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi import constraints
-from bregmi.channels import Channel, GaussianChannel, PoissonChannel
+from bregmi.channels import Channel, PoissonChannel
 from bregmi.channels.base import MAX_ROWS
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.draws import map_rows
-from bregmi.core.numerics import compiled
+from bregmi.core.numerics import common_precision, compiled
 from bregmi.core.pytree import Pytree, unchecked_replace
-from bregmi.inference.support import raise_if_nan
+from bregmi.inference.methods import METHODS
+from bregmi.inference.support import choose_method, raise_if_nan
 from bregmi.online.experiment import Experiment, target_weights
-from bregmi.priors import Prior
+from bregmi.priors import GaussianMixture, Prior
 
 
 class OnlineSimulation(Pytree):
@@ -48,7 +49,7 @@ def simulate_online(
     target: str | Mapping[str, ArrayLike] = "signal",
     constraint: Any = None,
     optimizer: optax.GradientTransformation | None = None,
-    steps: int = 100,
+    steps: int = 200,
     num_samples: int = 128,
     num_atoms: int = 1024,
     restarts: int = 1,
@@ -110,7 +111,7 @@ def _simulate(
     blank = Experiment(channel, prior, capacity=rounds * len(channel.phi))
     signals = x.reshape(-1, x.shape[-1])
     nuisance_key, key = jax.random.split(key)
-    if isinstance(channel, GaussianChannel) and (source := channel.input_noise) is not None:
+    if (source := getattr(channel, "input_noise", None)) is not None:
         source = source.circular() if jnp.iscomplexobj(blank.log.y) else source
         signals += source.sample(nuisance_key, len(signals))[0]
         channel = unchecked_replace(channel, input_noise=None)
@@ -130,8 +131,22 @@ def _simulate(
         log, beliefs = jax.lax.scan(one_round, blank.log, jax.random.split(case[0], rounds))
         return OnlineSimulation(log.channel.phi, log.y, *beliefs)
 
-    per_atom = sizes["num_samples"] * len(channel.phi) + prior.dimension
-    width = sizes["restarts"] * sizes["num_atoms"] * per_atom
-    width += len(prior.weights) * len(blank.log.y) * prior.dimension
+    width = _numbers_held(blank, sizes)
     results = map_rows(run, (jax.random.split(key, len(signals)), signals), width, None)
     return jax.tree.map(lambda leaf: leaf.reshape(x.shape[:-1] + leaf.shape[1:]), results)
+
+
+def _numbers_held(blank: Experiment, sizes: dict[str, int]) -> int:
+    """Roughly how many numbers one signal's experiment holds at once."""
+    past, prior = common_precision((blank.log.channel, blank.prior))
+    (rows, n), capacity = blank.channel.phi.shape, len(blank.log.y)
+    conditioning = choose_method(METHODS, "auto", past, prior, "signal").run(past, prior, "signal")[
+        1
+    ]
+    noise = getattr(blank.channel, "input_noise", None)
+    if isinstance(prior, GaussianMixture) or noise is not None:
+        pairs = len(prior.weights) * (1 if noise is None else len(noise.weights))
+        designing = pairs * (capacity * (capacity + n) + sizes["num_samples"] * rows)
+    else:
+        designing = sizes["num_atoms"] * (n + sizes["num_samples"] * rows)
+    return conditioning + sizes["restarts"] * designing
