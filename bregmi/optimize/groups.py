@@ -14,7 +14,7 @@ import numpy as np
 
 # Squared separation given to a typical class and its nearest rival under all words. Distances
 # measured on training rows are too optimistic to be used as they are.
-_SEPARATION = 32.0
+_SEPARATION = 12.0
 # The shape of the Gamma law of evidence over documents. Its tail keeps distant pairs in play.
 _TAIL = 4.0
 _RATE, _MOMENTUM, _MEMORY = 0.25, 0.8, 0.9

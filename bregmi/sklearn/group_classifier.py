@@ -24,12 +24,16 @@ class GroupClassifier:
         features = self._features(counts)
         self.centre = features.mean(0)
         features -= self.centre
-        variances, axes = np.linalg.eigh(features.T @ features / len(features))
+        sizes = np.bincount(labels)[:, None]
+        means = np.stack([np.bincount(labels, column) for column in features.T], 1) / sizes
+        # The covariance within classes, with a little of that between them lest it be singular.
+        scatter = features.T @ features - 0.99 * means.T @ (sizes * means)
+        variances, axes = np.linalg.eigh(scatter / len(labels))
         whitener = axes * np.where(variances > 1e-12, np.maximum(variances, 1e-12) ** -0.5, 0)
         with warnings.catch_warnings():
             # Stopping early is harmless here: it only regularises.
             warnings.simplefilter("ignore", ConvergenceWarning)
-            model = LogisticRegression(C=0.3, max_iter=60, tol=3e-4)
+            model = LogisticRegression(C=0.03, max_iter=60, tol=3e-4)
             model.fit((features @ whitener).astype(np.float32), labels)
         # With two classes, scikit-learn keeps only the second one's scores.
         missing = len(self.log_prior) - len(model.coef_)

@@ -1,0 +1,160 @@
+"""`design_binary` and `design_masks`: ascent on the logistic link, rounding and restarts."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+from tqdm import tqdm
+
+from bregmi import constraints
+from bregmi.binary.links import LogisticLink, Micromirrors
+from bregmi.binary.result import BinaryDesign
+from bregmi.channels import Channel, check_problem
+from bregmi.channels.base import MAX_ROWS
+from bregmi.core import checks
+from bregmi.optimize import Design, design
+from bregmi.optimize.api import Target
+from bregmi.priors import Prior
+
+Params = dict[str, np.ndarray]
+
+# Bounded logits keep some slope, so that an entry can still change sides.
+_LOGIT_LIMIT = 6.0
+# With so few entries, an ascent is cheap and one wrong entry is costly, so more are run.
+_FEW_ENTRIES, _MANY_RESTARTS, _FEW_RESTARTS = 64, 32, 6
+
+
+def design_binary(
+    key: Array,
+    channel: Channel,
+    prior: Prior,
+    *,
+    target: Target = "signal",
+    restarts: int | None = None,
+    steps: int = 100,
+    num_samples: int = 512,
+    method: str = "auto",
+    progress: bool | None = None,
+    mesh: Mesh | None = None,
+) -> BinaryDesign:
+    """Find the Φ of zeros and ones that keeps the most information (Wang et al., eq 53).
+
+    It runs outside `jit`. An interrupt returns the best design so far.
+
+    Args:
+        channel: gives the noise and the shape of Φ. The first ascent starts near its Φ.
+        restarts: ascents to run in turn, later ones from changes to the best so far. The
+            default is 32 if Φ has at most 64 entries, and otherwise 6.
+        steps: of each ascent.
+        target, num_samples, method, progress, mesh: as in `design`.
+    """
+    check_problem(channel, prior)
+    phi = np.asarray(checks.as_array("phi of a binary design", channel.phi, real=True))
+    start = {"logits": 3 * phi.clip(0, 1) - 1.5}
+    options = {"target": target, "num_samples": num_samples, "method": method, "mesh": mesh}
+    return _search(key, LogisticLink(channel), prior, start, restarts, steps, progress, options)
+
+
+def design_masks(
+    key: Array,
+    prior: Prior,
+    *,
+    num_masks: int,
+    exposure: ArrayLike,
+    dark_rate: ArrayLike = 0.0,
+    target: Target = "signal",
+    restarts: int | None = None,
+    steps: int = 100,
+    num_samples: int = 512,
+    method: str = "auto",
+    progress: bool | None = None,
+    mesh: Mesh | None = None,
+) -> BinaryDesign:
+    """Find binary masks B and dwell times t for one photon counter: Y ~ Pois(t (BX + `dark_rate`)).
+
+    Args:
+        prior: of X, in counts per unit of time.
+        num_masks: m, the masks that are shown in turn.
+        exposure: the sum of the dwell times.
+        dark_rate: counts per unit of time with no light.
+        target, restarts, steps, num_samples, method, progress, mesh: as in `design_binary`.
+    """
+    if not isinstance(prior, Prior):
+        raise ValueError(f"prior must be a bregmi prior, not {type(prior).__name__}")
+    count = checks.as_count("num_masks", num_masks, high=MAX_ROWS)
+    start = {"logits": np.zeros((count, prior.dimension)), "log_times": np.ones(count)}
+    options = {"target": target, "num_samples": num_samples, "method": method, "mesh": mesh}
+    build = Micromirrors(exposure, dark_rate)
+    return _search(key, build, prior, start, restarts, steps, progress, options)
+
+
+class _Trial(NamedTuple):
+    relaxed: Design
+    rounded: Design
+
+    @property
+    def value(self) -> float:
+        return float(self.rounded.estimate.value)
+
+
+def _search(
+    key: Array,
+    build: LogisticLink | Micromirrors,
+    prior: Prior,
+    start: Params,
+    restarts: int | None,
+    steps: int,
+    progress: bool | None,
+    options: dict[str, Any],
+) -> BinaryDesign:
+    if checks.is_traced((key, build, prior)):
+        raise ValueError("a binary search cannot be traced; give design a LogisticLink instead")
+    if restarts is None:
+        restarts = _MANY_RESTARTS if start["logits"].size <= _FEW_ENTRIES else _FEW_RESTARTS
+    restarts, steps = checks.as_count("restarts", restarts), checks.as_count("steps", steps)
+    rng = np.random.default_rng(checks.host_seed(key))
+    ascent_key, compare_key, report_key = jax.random.split(checks.as_key(key), 3)
+    # Rounding is a leaf of `build`, so ascending and scoring share one compiled program.
+    limits = constraints.box(-_LOGIT_LIMIT, _LOGIT_LIMIT)
+    run = functools.partial(design, prior=prior, constraint=limits, progress=False, **options)
+    rounding = build.replace(rounded=True)
+    retiming = steps // 4 if isinstance(build, Micromirrors) else 0
+
+    def attempt(params: Params) -> _Trial:
+        relaxed = run(ascent_key, build, params=params, steps=steps)
+        return _Trial(relaxed, run(compare_key, rounding, params=relaxed.params, steps=retiming))
+
+    best = trial = attempt(start | {"logits": rng.normal(start["logits"], 0.3)})
+    values = [best.value]
+    hidden = None if progress is None else not progress
+    with contextlib.suppress(KeyboardInterrupt):
+        for number in tqdm(range(1, restarts), "design", restarts, initial=1, disable=hidden):
+            if "paused" in (trial.relaxed.status, trial.rounded.status):
+                break  # `design` has caught an interrupt
+            trial = attempt(_next_start(rng, jax.device_get(best.rounded.params), number))
+            values.append(trial.value)
+            best = max(best, trial, key=lambda each: each.value)
+
+    final = run(report_key, rounding, params=best.rounded.params, steps=0)
+    masks = jax.device_put((np.asarray(final.params["logits"]) > 0).astype(np.int32))
+    times = build.times(final.params) if isinstance(build, Micromirrors) else None
+    reached = checks.as_array("restart_values", values)
+    return BinaryDesign(masks, times, final.channel, final.estimate, best.relaxed.estimate, reached)
+
+
+def _next_start(rng: np.random.Generator, best: Params, number: int) -> Params:
+    """In turn: the best design with one mask inverted, with one redrawn, and a new design."""
+    logits = np.clip(best["logits"], -2, 2)
+    row = number // 3 % len(logits)
+    if number % 3 == 1:
+        logits[row] *= -1
+    elif number % 3 == 2:
+        logits[row] = rng.normal(0, 1.5, logits.shape[1])
+    else:
+        logits = rng.normal(0, 1.5, logits.shape)
+    return {name: np.ones_like(leaf) for name, leaf in best.items()} | {"logits": logits}
