@@ -1,6 +1,7 @@
 """`InformationProjection`: from a table of rows to a designed sensor and its decoder."""
 
 import numbers
+import os
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
+from bregmi import storage
 from bregmi.channels import GaussianChannel, PoissonChannel
 from bregmi.core import checks
 from bregmi.priors import GaussianMixture
@@ -171,6 +173,38 @@ class InformationProjection(
         rebuilt = self.inverse_transform(self._clean(X))
         options = {"sample_weight": sample_weight, "multioutput": "variance_weighted"}
         return float(r2_score(as_table(X), rebuilt, **options))
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write the fitted estimator in `bregmi.save`'s format, which holds no pickle."""
+        check_is_fitted(self)
+        params = self.get_params()
+        if not isinstance(self.random_state, numbers.Integral):
+            params["random_state"] = None
+        content = self.sensor_._asdict() | {
+            "estimator": "InformationProjection",
+            "params": params,
+            "prior": self.prior_,
+            "centred_means": getattr(self.sensor_.prior, "means", None),
+            "classes": self.classes_,
+            "features": getattr(self, "feature_names_in_", None),
+        }
+        storage.save(path, content, overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` or `bregmi design` wrote."""
+        content = storage.load(path, allow_rounding=True)
+        try:
+            sensor = Sensor(*(content[name] for name in Sensor._fields))
+            if isinstance(sensor.prior, GaussianMixture):
+                sensor = sensor._replace(prior=sensor.prior.replace(means=content["centred_means"]))
+            estimator = cls(**content["params"])._adopt(sensor, content["classes"])
+            estimator.n_features_in_ = sensor.phi.shape[1]
+            if content["features"] is not None:
+                estimator.feature_names_in_ = content["features"]
+        except (AttributeError, IndexError, KeyError, TypeError):
+            raise ValueError(f"{path} holds something other than an InformationProjection") from None
+        return estimator
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

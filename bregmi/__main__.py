@@ -1,0 +1,5 @@
+"""`python -m bregmi`."""
+
+from bregmi.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,96 @@
+"""A design beside principal and random measurements, on rows that none of them has seen."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from sklearn.base import clone
+
+from bregmi.information import estimate
+from bregmi.sklearn.projection import InformationProjection
+
+_METHODS = {"designed": "information", "PCA": "pca", "random": "random"}
+_MEASURED_ROWS = 2000  # a small test set is measured several times, to average out the noise
+_DOUBT = 0.01  # mixed into the probabilities, so that one confident mistake cannot be infinite
+
+
+class Outcome(NamedTuple):
+    """A fitted sensor, its first measurement of each test row, and its scores."""
+
+    sensor: InformationProjection
+    measured: np.ndarray
+    nats: float
+    stderr: float
+    accuracy: float | None
+    error: float
+
+
+def split(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """A mask of held-out rows: about `share` of each class, but never all of it."""
+    rng, held = np.random.default_rng(seed), np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    return held
+
+
+def compare(
+    template: InformationProjection,
+    X: np.ndarray,
+    labels: np.ndarray | None,
+    held: np.ndarray,
+    nuisance: np.ndarray | None = None,
+) -> dict[str, Outcome]:
+    """Fit each method to the rows that are not `held`, and score it with noise on the others."""
+    rng = np.random.default_rng(template.random_state)
+    tested = np.tile(np.flatnonzero(held), max(_MEASURED_ROWS // held.sum(), 1))
+    truth = seen = X[tested]
+    if nuisance is not None:
+        unseen = split(np.zeros(len(nuisance)), held.mean(), template.random_state)
+        seen = truth + rng.choice(nuisance[unseen] if unseen.any() else nuisance, len(truth))
+        nuisance = nuisance[~unseen]
+    outcomes = {}
+    for name, method in _METHODS.items():
+        sensor = clone(template).set_params(method=method)
+        sensor.fit(X[~held], None if labels is None else labels[~held], nuisance=nuisance)
+        measured = sensor.measure(seen, template.random_state)
+        missed = ((sensor.inverse_transform(measured) - truth) ** 2).sum()
+        error = missed / (((truth - X[~held].mean(0)) ** 2).sum() or 1.0)
+        if labels is None:
+            result = estimate(jax.random.key(0), sensor.channel_, sensor.prior_, num_samples=4096)
+            scores = float(result.value), float(result.stderr), None
+        else:
+            scores = _class_scores(sensor, measured, labels[tested], held.sum())  # type: ignore[assignment]
+        outcomes[name] = Outcome(sensor, measured[: held.sum()], *scores, error)
+    return outcomes
+
+
+def _class_scores(
+    sensor: InformationProjection, measured: np.ndarray, labels: np.ndarray, rows: int
+) -> tuple[float, float, float]:
+    """The bound H(C) + E log q(C|Y) on I(C;Y), its standard error, and the accuracy."""
+    assert sensor.classes_ is not None
+    probs, classes = sensor.predict_proba_measured(measured), sensor.classes_.searchsorted(labels)
+    shares = (np.bincount(classes) / len(classes))[classes]
+    gains = np.log((1 - _DOUBT) * probs[np.arange(len(classes)), classes] / shares + _DOUBT)
+    gains = gains.reshape(-1, rows).mean(0)
+    return max(gains.mean(), 0), gains.std() / rows**0.5, (probs.argmax(1) == classes).mean()
+
+
+def report(outcomes: dict[str, Outcome]) -> str:
+    labelled = outcomes["designed"].accuracy is not None
+    lines = [f"{'':10}{'nats':>14}{'accuracy':>11}{'reconstruction error':>23}"]
+    for name, each in outcomes.items():
+        nats, accuracy = f"{each.nats:.2f} ± {each.stderr:.2f}", "-"
+        accuracy = f"{each.accuracy:.1%}" if labelled else accuracy
+        lines.append(f"  {name:8}{nats:>14}{accuracy:>11}{each.error:>23.1%}")
+    return "\n".join(lines)
+
+
+def legend(labels: np.ndarray | None) -> str:
+    nats = "I(signal; measurements) under the fitted prior"
+    if labels is not None:
+        shares = np.unique(labels, return_counts=True)[1] / len(labels)
+        most = -shares @ np.log(shares)
+        nats = f"a held-out lower bound on I(class; measurements), which is at most {most:.2f}"
+    return f"nats: {nats}.\nreconstruction error: squared, as a share of the rows' variance."
