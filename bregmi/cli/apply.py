@@ -54,7 +54,9 @@ def _measurements(
         return sensor.transform(table.X)
     if found != m:
         wanted = f"{m} measurements" + ("" if options.measured else f" or {n} features")
-        raise ValueError(f"{options.data} has {found} columns of numbers, not the design's {wanted}")
+        raise ValueError(
+            f"{options.data} has {found} columns of numbers, not the design's {wanted}"
+        )
     if isinstance(sensor.channel_, PoissonChannel):
         sensor.channel_.as_measurements(table.X)  # recorded counts must be whole
     return table.X

@@ -23,7 +23,9 @@ def parser() -> argparse.ArgumentParser:
     add("data", type=Path, metavar="DATA", help="a CSV or NPZ file with one sample to a row")
     add("--label", metavar="COLUMN", help="the classes; without it, design to reconstruct the rows")
     add("-m", type=int, help="measurements (default: 8, or every feature if there are fewer)")
-    _add_output(design, "PREFIX", "PREFIX.bregmi, PREFIX-phi.csv, PREFIX.png (default: DATA-design)")
+    _add_output(
+        design, "PREFIX", "PREFIX.bregmi, PREFIX-phi.csv, PREFIX.png (default: DATA-design)"
+    )
     add("--held-out", type=float, default=0.25, metavar="SHARE", help="rows kept for scores (0.25)")
     add("--shape", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="draw the rows as images")
     add("--seed", type=int, default=0, help="for the split and the design (0)")
@@ -33,7 +35,9 @@ def parser() -> argparse.ArgumentParser:
     add("--nuisance", type=Path, metavar="FILE", help="Gaussian: rows of interference to suppress")
     add("--beta", type=float, default=1.0, help="the weight against the nuisance (1)")
     add("--photons", type=float, help="Poisson: mean from a row (default: DATA is in photons)")
-    add("--dark-current", type=float, default=0.0, metavar="COUNT", help="Poisson: per detector (0)")
+    add(
+        "--dark-current", type=float, default=0.0, metavar="COUNT", help="Poisson: per detector (0)"
+    )
     add("--brightness", choices=("known", "unknown"), default="known", help="Poisson: of a row")
     _add_reading(design)
 

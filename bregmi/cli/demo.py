@@ -13,10 +13,13 @@ from bregmi.cli.comparison import Outcome, compare, legend, report, split
 from bregmi.cli.output import check_outputs, write_figure
 from bregmi.sklearn.projection import InformationProjection
 
-_ROWS = 6
 _SENSORS: dict[str, dict[str, Any]] = {
-    f"Poisson: {_ROWS} filters share 100 photons": {"channel": "poisson", "photons": 100},
-    f"Gaussian: {_ROWS} measurements, noise variance 9": {"noise": 9.0},
+    "Poisson: 6 filters share 100 photons": {
+        "n_components": 6,
+        "channel": "poisson",
+        "photons": 100,
+    },
+    "Gaussian: 4 measurements, noise variance 4": {"n_components": 4, "noise": 4.0},
 }
 
 
@@ -29,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     figure = Figure((12, 4.1))
     for panel, (title, instrument) in zip(figure.subfigures(1, 2), _SENSORS.items(), strict=True):
         print(f"\n{title}", flush=True)
-        template = InformationProjection(_ROWS, random_state=0, **instrument)
+        template = InformationProjection(random_state=0, **instrument)
         outcomes = compare(template, X, labels, held)
         print(report(outcomes))
         _draw(panel, title, outcomes, X[held], labels[held])
@@ -46,7 +49,7 @@ def _free_name(overwrite: bool) -> Path:
 def _draw(
     panel: Any, title: str, outcomes: dict[str, Outcome], X: np.ndarray, labels: np.ndarray
 ) -> None:
-    """The designed rows, above the first test image of each digit and its reconstructions."""
+    """The designed rows, above a typical test image of each digit and its reconstructions."""
     panel.suptitle(title, x=0.575, y=0.975, fontsize=13, fontweight="bold")
     sides = {"left": 0.17, "right": 0.98}
     phi = outcomes["designed"].sensor.components_
@@ -59,7 +62,7 @@ def _draw(
     strips = panel.subplots(1 + len(outcomes), 10, gridspec_kw=layout)
     caption = "Unseen digits rebuilt from the noisy measurements (red: misread)"
     panel.text(0.575, 0.59, caption, ha="center", va="bottom", color="0.3")
-    shown = np.unique(labels, return_index=True)[1]
+    shown = [_typical(X, labels == digit) for digit in range(10)]
     ink = {"cmap": "gray_r", "vmin": 0, "vmax": 16}
     _strip(strips[0], X[shown], "original", **ink)
     for strip, (name, outcome) in zip(strips[1:], outcomes.items(), strict=True):
@@ -68,6 +71,12 @@ def _draw(
         _strip(strip, outcome.sensor.inverse_transform(measured), label, **ink)
         for axes in strip[outcome.sensor.predict_measured(measured) != labels[shown]]:
             axes.spines[:].set(color="crimson", linewidth=2)
+
+
+def _typical(X: np.ndarray, members: np.ndarray) -> int:
+    """The member at the median distance from their mean, whatever the sensors make of it."""
+    order = np.linalg.norm(X[members] - X[members].mean(0), axis=1).argsort()
+    return np.flatnonzero(members)[order[len(order) // 2]]
 
 
 def _strip(strip: np.ndarray, images: np.ndarray, label: str, **style: Any) -> None:

@@ -116,7 +116,7 @@ def _find_start(
 
     def is_title(cells: list[str]) -> bool:
         count = sum(map(bool, cells))
-        sparse = len(cells) < width and count < max(filled - 1, 2) or 2 * count < filled
+        sparse = (len(cells) < width and count < max(filled - 1, 2)) or 2 * count < filled
         return sparse and not is_number(next(filter(None, cells)))
 
     start = next((i for i, (_, cells) in enumerate(rows) if not is_title(cells)), 0)

@@ -176,7 +176,11 @@ def _refuse_summary(grid: Grid, X: np.ndarray) -> None:
         for kind, summary in ("totals", X[:row].sum(0)), ("averages", X[:row].mean(0)):
             named = re.search(r"(?i)\b(total|sum|average|mean)\b", " ".join(grid.rows[row]))
             close = np.abs(X[row] - summary) <= (0.1 if named else 1e-4) * spread
-            if close.all() and np.count_nonzero(spread) > 1 and not (X[:row] == X[row]).all(1).any():
+            if (
+                close.all()
+                and np.count_nonzero(spread) > 1
+                and not (X[:row] == X[row]).all(1).any()
+            ):
                 raise ValueError(f"line {grid.lines[row]} holds the columns' {kind}; remove it")
 
 

@@ -203,7 +203,9 @@ class InformationProjection(
             if content["features"] is not None:
                 estimator.feature_names_in_ = content["features"]
         except (AttributeError, IndexError, KeyError, TypeError):
-            raise ValueError(f"{path} holds something other than an InformationProjection") from None
+            raise ValueError(
+                f"{path} holds something other than an InformationProjection"
+            ) from None
         return estimator
 
     def __sklearn_tags__(self) -> Tags:
