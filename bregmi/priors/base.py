@@ -1,15 +1,18 @@
 """What every prior has: weighted components, each with a class."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from bregmi.core import checks
-from bregmi.core.numerics import compiled
-from bregmi.core.pytree import Pytree, static
+from bregmi.core.draws import map_rows
+from bregmi.core.numerics import common_dtype, compiled
+from bregmi.core.pytree import Pytree, static, unchecked_replace
 from bregmi.core.sampling import categorical_quantile, uniforms
 
 MAX_CLASSES = 2**20
@@ -17,6 +20,9 @@ MAX_CLASSES = 2**20
 
 class Prior(Pytree):
     """A mixture over signals X with n features.
+
+    A subclass declares its arrays as annotated fields and defines `dimension`, and then either
+    `latent_dimension` and `transform`, or only `sample_components`.
 
     Attributes:
         weights: (K,) probabilities of the components.
@@ -28,14 +34,46 @@ class Prior(Pytree):
     labels: Array
     num_classes: int = static()
 
+    def __init__(
+        self, weights: Any, labels: Any = None, num_classes: int | None = None, **fields: Any
+    ) -> None:
+        """Check the weights and labels, and store a subclass's `fields` as they are."""
+        self._set_components(weights, labels, num_classes)
+        self._set(**fields)
+
     @property
     def dimension(self) -> int:
         """n, the number of features."""
         raise NotImplementedError
 
+    @property
+    def latent_dimension(self) -> int | None:
+        """d, how many standard normals `transform` takes; None if there is no such function."""
+        return None
+
+    def transform(self, normals: Array) -> Array:
+        """Signals (K, n) from standard normals (K, d): row k is a draw from component k."""
+        raise NotImplementedError(f"{type(self).__name__} needs transform or sample_components")
+
+    def decoder(self) -> Partial:
+        """`transform` as a pytree. Override it to do costly preparation only once."""
+        return Partial(type(self).transform, self)
+
     def sample_components(self, key: Array, components: Array) -> Array:
         """One signal from each of the given components, (len(components), n)."""
-        raise NotImplementedError
+        decode, shape = self.decoder(), (len(self.weights), self.latent_dimension or 0)
+        normals = jax.random.normal(key, (len(components), shape[1]), common_dtype(self))
+
+        def draw(row: tuple[Array, Array]) -> Array:
+            return decode(jnp.broadcast_to(row[1], shape))[row[0]]
+
+        return map_rows(draw, (components, normals), shape[0] * self.dimension, None)
+
+    def held(self, hold: Callable[[Any], Any]) -> Self:
+        """A copy with `hold` applied to the parameters that draws are not differentiable in."""
+        if self.latent_dimension is not None:
+            return self
+        return unchecked_replace(hold(self), weights=self.weights)
 
     @property
     def given_labels(self) -> Array | None:

@@ -23,7 +23,7 @@ from bregmi.information import Estimate
 from bregmi.online import Experiment, OnlineSimulation
 from bregmi.online.log import Log
 from bregmi.optimize.result import DIVERGED, Checkpoint, Design, History, Run
-from bregmi.priors import Discrete, GaussianMixture
+from bregmi.priors import Discrete, GaussianMixture, LogNormalMixture
 
 MAX_BATCH = 2**14
 
@@ -110,6 +110,7 @@ def kinds() -> dict[str, Kind]:
     return {
         "Discrete": _model(Discrete, "weights", 1),
         "GaussianMixture": _model(GaussianMixture, "weights", 1),
+        "LogNormalMixture": _model(LogNormalMixture, "weights", 1),
         "LowRank": _model(LowRank, "factors", 3),
         "GaussianChannel": _model(GaussianChannel, "phi", 2),
         "PoissonChannel": _model(PoissonChannel, "phi", 2),

@@ -1,0 +1,89 @@
+"""Either channel in one form: an affine map to the mean of independent measurements."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.channels import Channel, GaussianChannel, PoissonChannel
+from bregmi.core import covariance
+from bregmi.core.factor import factorize
+from bregmi.core.numerics import common_dtype
+from bregmi.inference.families import Family, Poisson, UnitGaussian, poisson_log_likelihood
+from bregmi.priors import Discrete, GaussianMixture, Prior
+
+# Rates are kept this far above zero, where the slope of information can be −∞.
+LEAST_RATE = 1e-18
+
+
+class Sensor(NamedTuple):
+    """Y is Poisson with mean `phi` X + `offset` or, with no offset, `phi` X plus unit noise."""
+
+    phi: Array
+    offset: Array | None
+
+    @property
+    def family(self) -> Family:
+        return UnitGaussian if self.offset is None else Poisson
+
+    def unfloored_means(self, x: Array) -> Array:
+        return x @ self.phi.T if self.offset is None else x @ self.phi.T + self.offset
+
+    def means(self, x: Array) -> Array:
+        means = self.unfloored_means(x)
+        return means if self.offset is None else jnp.maximum(means, 0) + LEAST_RATE
+
+    def is_possible(self, means: Array) -> Array:
+        return ((means > -jnp.inf if self.offset is None else means >= 0) & (means < jnp.inf)).all()
+
+    def log_likelihood(self, y: Array, means: Array) -> Array:
+        """log p(y | means), summed over the last axis."""
+        if self.offset is None:
+            return -((y - means) ** 2 + jnp.log(2 * jnp.pi)).sum(-1) / 2
+        return poisson_log_likelihood(y, means).sum(-1)
+
+    def contrast(self, means: Array, origin: Array) -> Array:
+        """The natural parameter at `means` less that at `origin`."""
+        return self.family.natural(means - origin, means, origin)
+
+
+class Frame(NamedTuple):
+    """The change from a channel's measurements to those of its sensor, and its log-Jacobian."""
+
+    whitener: Array | None = None
+    centre: Array | float = 0.0
+    log_jacobian: Array | float = 0.0
+
+    def __call__(self, y: Array) -> Array:
+        return y if self.whitener is None else self.whitener @ (y - self.centre)
+
+
+def sensor_of(channel: Channel, target: str) -> tuple[Sensor, Frame]:
+    """The sensor is NaN if the channel is invalid, or has no noise in some direction."""
+    phi = channel.phi
+    if isinstance(channel, PoissonChannel):
+        valid = (phi >= 0).all() & (channel.dark_current >= 0).all()
+        offset = jnp.broadcast_to(channel.dark_current, len(phi))
+        return Sensor(phi * jnp.where(valid, 1, jnp.nan), offset), Frame()
+    assert isinstance(channel, GaussianChannel)
+    noise, centre = channel.noise_matrix, channel.noise_mean
+    if (source := channel.input_noise) is not None:
+        if len(source.weights) > 1 or target == "nuisance":
+            raise ValueError(
+                "target='nuisance', and input_noise with several components, need a "
+                "GaussianMixture or Discrete prior; fit one to draws from this prior"
+            )
+        noise, centre = noise + covariance.push(source.covs, phi)[0], centre + phi @ source.means[0]
+    factor = factorize(noise)
+    whitener = factor.whitener * jnp.where(jnp.isfinite(factor.half_logdet), 1, jnp.nan)
+    return Sensor(whitener @ phi, None), Frame(whitener, centre, -factor.half_logdet)
+
+
+def has_draws(channel: Channel, prior: Prior) -> bool:
+    """Whether the problem is real, and its prior has no exact rule on every channel it suits."""
+    closed = isinstance(prior, GaussianMixture | Discrete)
+    return not closed and common_dtype(channel, prior).kind == "f"
+
+
+def has_latents(channel: Channel, prior: Prior) -> bool:
+    return has_draws(channel, prior) and prior.latent_dimension is not None

@@ -1,0 +1,158 @@
+"""One round of draws, for a prior that is known through particles.
+
+Each returns the figures (information with a draw's own latent among its particles, the gap to the
+other bound, 1 / effective sample size, an error that replicates cannot show) and the gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.core.draws import Plan, average
+from bregmi.core.numerics import unfused
+from bregmi.core.sampling import normal_quantile, poisson_quantile, uniforms
+from bregmi.inference.proposal import Particles, Proposal, decode_all, inner
+from bregmi.inference.sensor import Sensor
+from bregmi.information.atoms import atom_overlap
+from bregmi.information.components import contrasts, leave_out_gap
+from bregmi.information.overlap import Overlap
+
+_PILOT_DRAWS = 128
+
+
+class Setting(NamedTuple):
+    """A problem whose signals come from `source(parameters)`; the gradient is in `model`."""
+
+    overlap: Overlap
+    sensor: Sensor
+    parameters: Any
+    source: Callable[[Any], Any]
+    signal: bool
+
+
+def measure(sensor: Sensor, u: Array, means: Array) -> Array:
+    return means + normal_quantile(u) if sensor.offset is None else poisson_quantile(u, means)
+
+
+class SharedAtoms:
+    """Draws from the prior, (K, S, n), as atoms for all observations, with a check of their bias."""
+
+    def __init__(self, key: Array, setting: Setting, draw: Callable[[Any], Array]) -> None:
+        def means_of(sensor: Sensor, parameters: Any) -> tuple[Array, Array]:
+            x = draw(setting.source(parameters))
+            return sensor.means(x), sensor.is_possible(sensor.unfloored_means(x))
+
+        self.setting = setting
+        self.means, self.pull, self.valid = jax.vjp(
+            means_of, setting.sensor, setting.parameters, has_aux=True
+        )
+        self.gap, self.crowding = self._pilot(key)
+
+    def _pilot(self, key: Array) -> tuple[Array, Array]:
+        """The gap between the bounds, and the posterior weight of a draw's own atom."""
+        overlap, sensor, means = self.setting.overlap, self.setting.sensor, self.means
+        _, size, m = means.shape
+        u = uniforms(key, (_PILOT_DRAWS, m + 1), means.dtype)
+        order = jnp.arange(_PILOT_DRAWS)
+        own, slot = overlap.pick((order + u[:, 0]) / _PILOT_DRAWS), order % size
+        y = measure(sensor, u[:, 1:], means[own, slot])
+        origin = overlap.weights @ means.mean(1)
+        natural = sensor.contrast(means, origin)
+        divergence = unfused(sensor.family.divergence(means - origin, natural, origin)).sum(-1)
+        logs = natural @ (y - origin).T - divergence[..., None]
+        logs -= logs[own, slot, order]
+        is_own = (jnp.arange(len(means))[:, None] == own)[:, None]
+        others = jnp.where(is_own & (jnp.arange(size)[:, None] == slot), -jnp.inf, logs)
+        others = jax.nn.logsumexp(others, 1)
+        kept = jnp.where(is_own[:, 0], jnp.logaddexp(others, 0), others)
+        without = others + jnp.log1p(1 / (size - 1))
+        gap = leave_out_gap(overlap, kept, without, own, self.setting.signal)
+        share = overlap.weights[own] * jnp.exp(-jax.nn.logsumexp(kept, 0, overlap.weights[:, None]))
+        ratio = (overlap.weights / overlap.proposal)[own]
+        return (ratio * gap).mean(), (ratio * share).mean()
+
+    def run(self, key: Array, plan: Plan) -> tuple[Array, Any]:
+        overlap, sensor, _, _, signal = self.setting
+        count, size, m = self.means.shape
+        labels = jnp.arange(count) if overlap.labels is None else overlap.labels
+        labels = None if signal else jnp.repeat(labels, size)
+        atoms = Overlap(jnp.repeat(overlap.weights / size, size), labels, overlap.num_classes)
+        term = atom_overlap(key, plan, sensor.family, atoms, self.means.reshape(-1, m))
+        weights, means = term.gradient
+        figures = jnp.stack([term.replicates[0], self.gap, self.crowding, term.hidden_error])
+        return figures, (
+            weights.reshape(count, size).mean(1),
+            *self.pull(means.reshape(count, size, m)),
+        )
+
+
+def adapted(key: Array, plan: Plan, setting: Setting, shape: tuple[int, int]) -> tuple[Array, Any]:
+    """Particles of its own for each observation, from a proposal that is held fixed."""
+    overlap, sensor, parameters, source, signal = setting
+    (count, d), (m, n), decode = shape, sensor.phi.shape, source(parameters)
+    size = count * (max(d, n) + 4 * m)
+    pairs = min(max(2**12 // size, PAIRS), 64)
+    point_key, normal_key, offset_key = jax.random.split(key, 3)
+    shared = jax.random.normal(normal_key, (count, pairs, d), sensor.phi.dtype)
+
+    def condition(u: Array, own: Array) -> Particles:
+        latent = normal_quantile(u[m + 2 :])
+        y = measure(
+            sensor, u[1 : m + 1], sensor.means(decode(jnp.broadcast_to(latent, shape))[own])
+        )
+        given = (jnp.arange(count) == own)[:, None] & (jnp.arange(pairs) == 0)
+        # The key comes from the point, so that the result does not depend on chunks or devices.
+        key = jax.random.fold_in(offset_key, (u[m + 1] * 2.0**31).astype(jnp.uint32))
+        normals = jnp.where(given[..., None], latent, shared)
+        return Proposal(sensor, decode, shape, y).particles(key, normals, given)
+
+    def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
+        own = overlap.pick(u[0])
+        particles = jax.vmap(condition, (1, 0), 1)(u, own)
+        logs = particles.log_weights
+        within, total = jax.nn.softmax(logs), jax.nn.logsumexp(logs, -1)
+        evidence = total - jnp.log(2 * pairs)
+        is_first = jnp.arange(2 * pairs) % pairs == 0
+        without = jax.nn.logsumexp(jnp.where(is_first, -jnp.inf, logs), -1) - jnp.log(2 * pairs - 2)
+        weighed = overlap.weigh(evidence, own, weight)
+        probs, importance, weights_gradient = (
+            weighed.probs,
+            weighed.importance,
+            weighed.weights_gradient,
+        )
+        fitted = inner(within[..., None], particles.means, 2)
+        slopes = contrasts(sensor.family, overlap, probs, fitted, own)[:, :, None]
+        gain = jnp.zeros_like(importance)
+        if signal:
+            gains = inner(within, particles.log_likelihoods - evidence[..., None])
+            gain = (probs * gains).sum(0) * importance
+            weights_gradient += (probs * gains) @ importance / overlap.weights
+            # Bessel's correction: only the imbalance within pairs moves the weighted mean.
+            lost = ((within[..., :pairs] - within[..., pairs:]) ** 2).sum(-1)
+            spread = sensor.contrast(particles.means, fitted[:, :, None])
+            slopes += spread / jnp.maximum(1 - lost, 0.1)[..., None, None]
+        _, pull = jax.vjp(
+            lambda s, p: s.means(jax.vmap(decode_all, (None, 1), 1)(source(p), particles.latents)),
+            sensor,
+            parameters,
+        )
+        shares = probs[..., None] * within
+        gradient = pull((shares * importance[:, None])[..., None] * slopes)
+        gap = leave_out_gap(overlap, evidence, without, own, signal)
+        gap *= weight * (overlap.weights / overlap.proposal)[own]
+        series = jnp.stack([gain, gap, (shares**2).sum((0, 2)) * importance])
+        return jnp.concatenate([weighed.series, series]), (weights_gradient, *gradient)
+
+    width = 2 * pairs * size + count * m * d
+    series, gradient = average(
+        integrand, point_key, plan, dimension=m + 2 + d, width=width, dtype=shared.dtype
+    )
+    term = overlap.term(series[:2], plan.num_samples, None)
+    gain, gap, crowding = series[2:, 0]
+    return jnp.stack([term.replicates[0] + gain, gap, crowding, term.hidden_error]), gradient
+
+
+PAIRS = 16

@@ -1,0 +1,92 @@
+"""Mixtures of log-normals (Wang et al., eq 48)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from bregmi.core import checks, covariance
+from bregmi.core.covariance import Covariances, LowRank
+from bregmi.core.pytree import assemble
+from bregmi.priors.base import Prior
+from bregmi.priors.gaussian_mixture import GaussianMixture
+from bregmi.priors.tables import as_table
+
+# Keeps a stray trial point finite in float32, so that its weight is zero and not NaN.
+_LARGEST_LOG = 70.0
+
+
+class LogNormalMixture(Prior):
+    """log X ~ N(`means[k]`, `covs[k]`) with probability `weights[k]`.
+
+    The arguments are those of `GaussianMixture`, for log X, and must be real.
+    """
+
+    means: Array
+    covs: Covariances
+
+    def __init__(
+        self,
+        weights: ArrayLike,
+        means: ArrayLike,
+        covs: ArrayLike | LowRank,
+        labels: ArrayLike | None = None,
+        num_classes: int | None = None,
+    ) -> None:
+        logs = GaussianMixture(weights, means, covs, labels, num_classes)
+        spread = logs.covs.factors if isinstance(logs.covs, LowRank) else logs.covs
+        if jnp.iscomplexobj(logs.means) or jnp.iscomplexobj(spread):
+            raise ValueError("means and covs of a LogNormalMixture must be real")
+        rule = f"be those of log X, and so under {_LARGEST_LOG - 10:g}"
+        checks.require("means", logs.means, lambda means: means < _LARGEST_LOG - 10, rule)
+        self._set(**vars(logs))
+
+    @classmethod
+    def fit(cls, key: Array, X: Any, y: Any = None, **options: Any) -> "LogNormalMixture":
+        """`GaussianMixture.fit`, with the same options, on the logarithms of the intensities `X`.
+
+        A zero counts as half of the least positive value in its column.
+        """
+        table = as_table(X)
+        checks.check_nonnegative("X", table)
+        checks.require("X", table, np.any, "have a positive entry")
+        least = np.where(table > 0, table, np.inf).min(0)
+        floor = np.where(least < np.inf, least, least.min()) / 2
+        return cls(**vars(GaussianMixture.fit(key, np.log(np.maximum(table, floor)), y, **options)))
+
+    @property
+    def logarithm(self) -> GaussianMixture:
+        """The law of log X."""
+        return assemble(GaussianMixture, **vars(self))
+
+    @property
+    def dimension(self) -> int:
+        return self.means.shape[-1]
+
+    @property
+    def latent_dimension(self) -> int:
+        return self.dimension + (
+            self.covs.factors.shape[-1] if isinstance(self.covs, LowRank) else 0
+        )
+
+    def transform(self, normals: Array) -> Array:
+        return self.decoder()(normals)
+
+    def decoder(self) -> Partial:
+        return Partial(_decode, self.means, *covariance.square_roots(self.covs, self.dimension))
+
+    def sample_components(self, key: Array, components: Array) -> Array:
+        return jnp.exp(self.logarithm.sample_components(key, components))
+
+
+def _decode(means: Array, factors: Array, deviations: Array, normals: Array) -> Array:
+    n, rank = factors.shape[1:]
+    logs = means
+    if rank:
+        logs += jnp.einsum("kr,knr->kn", normals[:, :rank], factors)
+    if normals.shape[1] == n + rank:
+        logs += deviations * normals[:, rank:]
+    return jnp.exp(jnp.minimum(logs, _LARGEST_LOG))
