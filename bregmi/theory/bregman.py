@@ -9,8 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
+from bregmi.core.draws import map_rows
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import adjoint, common_dtype, compiled, precise, symmetric, tiny
+from bregmi.core.pytree import as_argument
 
 Generator = Callable[[Array], Array]
 
@@ -91,7 +93,6 @@ def _as_outcomes(x: ArrayLike, weights: ArrayLike | None) -> tuple[Array, Array]
     return x, weights
 
 
-@precise
 def bregman_risk(
     F: Generator, x: ArrayLike, estimates: ArrayLike, *, weights: ArrayLike | None = None
 ) -> Array:
@@ -102,10 +103,17 @@ def bregman_risk(
     x, weights = _as_outcomes(x, weights)
     estimates = checks.as_array("estimates", estimates)
     checks.check_shape("estimates", estimates, x.shape, x.shape[1:])
-    each = jax.vmap(lambda *pair: bregman_matrix(F, *pair))(x, jnp.broadcast_to(estimates, x.shape))
-    risk = jnp.tensordot(weights / weights.sum(), each, 1)
+    risk = _risk(as_argument(F), x, estimates, weights)
     checks.require("F", risk, lambda d: d == d, "be defined at x and differentiable at estimates")
     return risk
+
+
+@compiled()
+def _risk(F: Generator, x: Array, estimates: Array, weights: Array) -> Array:
+    pairs = x, jnp.broadcast_to(estimates, x.shape)
+    # Short chunks also keep clear of batches over 16,384, which jax 0.10 can miscompile on a CPU.
+    each = map_rows(lambda pair: bregman_matrix(F, *pair), pairs, max(x[0].size, 256), None)
+    return jnp.tensordot(weights / weights.sum(), each, 1)
 
 
 def conditional_mean(

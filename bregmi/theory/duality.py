@@ -29,7 +29,11 @@ def inverse_gradient(f: Generator, slope: Array, start: Array) -> Array:
 
 
 def _solve(product: Callable[[Array], Array], right: Array) -> Array:
-    return cg(product, right, tol=8 * epsilon(right))[0]
+    def iterate(product: Callable[[Array], Array], right: Array) -> Array:
+        return cg(product, right, tol=8 * epsilon(right))[0]
+
+    # `cg` sets its tolerance from `right`, which reverse mode cannot transpose without this.
+    return jax.lax.custom_linear_solve(product, right, iterate, symmetric=True)
 
 
 def _damped_newton(residual: Callable[[Array], Array], start: Array) -> Array:
