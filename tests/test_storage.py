@@ -109,10 +109,17 @@ def test_a_loaded_design_resumes_to_the_unbroken_result(path, optimizer):
     assert_same(bm.load(path), batch)
 
 
+def test_a_loaded_posterior_still_samples(path):
+    belief = bm.posterior(KEY, COUNTER, ATOMS, [[7, 8], [9, 5]])
+    bm.save(path, belief)
+    assert_same(bm.load(path), belief)
+    np.testing.assert_array_equal(bm.load(path).sample(KEY, 9), belief.sample(KEY, 9))
+
+
 def test_every_public_class_is_saved_or_knowingly_refused():
     public = {v for v in vars(bm).values() if isinstance(v, type) and issubclass(v, Pytree)}
     unsaved = {cls.__name__ for cls in public - {kind.cls for kind in kinds().values()}}
-    assert unsaved <= {"Channel", "Prior", "Mixture", "Posterior"}
+    assert unsaved <= {"Channel", "Prior", "Mixture"}
 
 
 def test_float64_is_kept_whole_or_refused(path):

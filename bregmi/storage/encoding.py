@@ -3,7 +3,6 @@
 None, booleans, integers, finite floats and strings are themselves; all else is `[tag, payload]`.
 """
 
-import dataclasses
 import math
 from typing import Any
 
@@ -53,8 +52,7 @@ def encode(value: Any, arrays: list[np.ndarray], where: str = "obj", depth: int 
         return ["numpy", keep(value)]
     for name, kind in kinds().items():
         if kind.cls is cls:
-            fields = [field.name for field in dataclasses.fields(cls)]
-            return [name, {field: child(vars(value)[field], f".{field}") for field in fields}]
+            return [name, {key: child(item, f".{key}") for key, item in kind.fields(value).items()}]
     raise ValueError(
         f"{where} is of type {cls.__name__}, which files cannot hold, as they hold no code. "
         "Save its arrays in a dict, and build it again after loading"

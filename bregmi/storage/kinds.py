@@ -16,9 +16,13 @@ import jax
 import numpy as np
 
 from bregmi import constraints
-from bregmi.channels import Channel, GaussianChannel, PoissonChannel, Simulation
+from bregmi.binary import BinaryDesign, LogisticLink, Micromirrors
+from bregmi.channels import GaussianChannel, PoissonChannel, Simulation
 from bregmi.core import checks
 from bregmi.core.covariance import LowRank
+from bregmi.inference.conditioning import Posterior, _Query
+from bregmi.inference.methods import METHODS
+from bregmi.inference.support import choose_method
 from bregmi.information import Estimate
 from bregmi.online import Experiment, OnlineSimulation
 from bregmi.online.log import Log
@@ -28,19 +32,25 @@ from bregmi.priors import Discrete, GaussianMixture, LogNormalMixture
 MAX_BATCH = 2**14
 
 
+def _own_fields(obj: Any) -> dict[str, Any]:
+    return {field.name: vars(obj)[field.name] for field in dataclasses.fields(obj)}
+
+
 class Kind(NamedTuple):
-    """`build(**fields)` checks the fields and gives a `cls`. A model keeps its arrays in JAX."""
+    """`build(**fields(obj))` checks the fields and gives `obj`. A model's arrays live in JAX."""
 
     cls: type
     build: Callable[..., Any]
     is_model: bool
+    fields: Callable[[Any], dict[str, Any]] = _own_fields
 
 
 def _model(cls: type, field: str, rank: int) -> Kind:
     """A class whose constructor checks it. Axes of `field` beyond `rank` are those of `vmap`."""
 
     def build(**fields: Any) -> Any:
-        batch = np.shape(operator.attrgetter(field)(SimpleNamespace(**fields)))[:-rank]
+        shape = np.shape(operator.attrgetter(field)(SimpleNamespace(**fields)))
+        batch = shape[: max(len(shape) - rank, 0)]
         if not batch:
             return cls(**fields)
         checks.as_count("the size of a batch", int(np.prod(batch)), high=MAX_BATCH)
@@ -97,8 +107,38 @@ def _check_design(design: Design) -> None:
     steps, runs = design.history.objective.shape, design.checkpoint.runs.diverged.shape
     if not steps or design.checkpoint.history.objective.shape != steps + runs[-1:]:
         raise ValueError("history and checkpoint must have the same steps and restarts")
-    if isinstance(design.channel, Channel) and design.channel.phi.shape[:-2] != steps[:-1]:
+    if design.channel.phi.shape[:-2] != steps[:-1]:
         raise ValueError("channel and history must have the same batch axes")
+
+
+def _check_binary(design: BinaryDesign) -> None:
+    checks.check_shape("masks", design.masks, design.channel.phi.shape)
+    checks.require("masks", design.masks, lambda masks: np.isin(masks, (0, 1)), "be 0 or 1")
+    if design.times is not None:
+        checks.check_shape("times", design.times, design.masks.shape[:-1])
+        checks.check_nonnegative("times", design.times)
+
+
+def _posterior_fields(belief: Posterior) -> dict[str, Any]:
+    """Its method is kept by name, and its devices are not kept."""
+    fields = _own_fields(belief)
+    query = {
+        name: getattr(belief.query, name) for name in ("key", "channel", "prior", "y", "target")
+    }
+    del fields["query"]
+    return fields | query | {"method": belief.method}
+
+
+def _posterior(
+    key: Any, channel: Any, prior: Any, y: Any, target: str, method: str, **summary: Any
+) -> Posterior:
+    chosen = choose_method(METHODS, method, channel, prior, target)
+    y = channel.as_measurements(y)
+    query = _Query(checks.as_key(key), channel, prior, y, target, chosen, None)
+    belief = _record(Posterior).build(**summary, query=query)
+    checks.check_shape("mean", belief.mean, (*y.shape[:-1], prior.dimension))
+    checks.check_shape("class_probs", belief.class_probs, (*y.shape[:-1], None))
+    return belief
 
 
 def _constraint(make: Callable[..., Any], *example: float) -> Kind:
@@ -120,6 +160,10 @@ def kinds() -> dict[str, Kind]:
         "History": _record(History),
         "Design.checkpoint": _record(Checkpoint),
         "Design.checkpoint.runs": _record(Run),
+        "Posterior": Kind(Posterior, _posterior, True, _posterior_fields),
+        "BinaryDesign": _record(BinaryDesign, _check_binary),
+        "LogisticLink": _model(LogisticLink, "channel.phi", 2),
+        "Micromirrors": _model(Micromirrors, "exposure", 0),
         "Experiment": _model(Experiment, "channel.phi", 2),
         "Experiment.log": _record(Log),
         "OnlineSimulation": _record(OnlineSimulation),
