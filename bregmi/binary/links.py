@@ -1,5 +1,7 @@
 """Channels built from logits, for `design(key, build, prior, params=...)` (Wang et al., eq 53)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +14,11 @@ from bregmi.core.pytree import Pytree, assemble, unchecked_replace
 
 def _link(logits: Array, rounded: Array) -> Array:
     return jnp.where(rounded, logits > 0, jax.nn.sigmoid(logits))
+
+
+def _check_names(params: Any, *names: str) -> None:
+    if not isinstance(params, dict) or set(params) != set(names):
+        raise ValueError(f"params must be a dict of {' and '.join(map(repr, names))}")
 
 
 class LogisticLink(Pytree):
@@ -29,6 +36,7 @@ class LogisticLink(Pytree):
         self._set(channel=channel, rounded=jnp.asarray(rounded, bool))
 
     def __call__(self, params: dict[str, Array]) -> Channel:
+        _check_names(params, "logits")
         checks.check_shape("logits", params["logits"], self.channel.phi.shape)
         return unchecked_replace(self.channel, phi=_link(params["logits"], self.rounded))
 
@@ -59,6 +67,7 @@ class Micromirrors(Pytree):
         return self.exposure * jax.nn.softmax(params["log_times"])
 
     def __call__(self, params: dict[str, Array]) -> PoissonChannel:
+        _check_names(params, "logits", "log_times")
         checks.check_shape("logits", params["logits"], (None, None))
         checks.check_shape("log_times", params["log_times"], params["logits"].shape[:1])
         return _show(self, params)

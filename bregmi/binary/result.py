@@ -18,7 +18,7 @@ class BinaryDesign(Pytree):
         times: (m,) dwell times, or None where the rows are measured at once.
         channel: the channel of these masks and times.
         estimate: its information, after rounding and on fresh draws.
-        relaxed: the information of the same design before rounding.
+        relaxed: the information of the ascent that led here, before rounding.
         restart_values: the information that each ascent reached, after rounding.
     """
 

@@ -1,7 +1,8 @@
 """`design_binary` and `design_masks`: ascent on the logistic link, rounding and restarts."""
 
-import contextlib
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,8 +26,8 @@ Params = dict[str, np.ndarray]
 
 # Bounded logits keep some slope, so that an entry can still change sides.
 _LOGIT_LIMIT = 6.0
-# With so few entries, an ascent is cheap and one wrong entry is costly, so more are run.
-_FEW_ENTRIES, _MANY_RESTARTS, _FEW_RESTARTS = 64, 32, 6
+# With so few entries, searching is cheap and one wrong entry is costly, so more of it is done.
+_FEW_ENTRIES, _MANY_RESTARTS, _FEW_RESTARTS, _FLIPS_PER_RESTART = 64, 16, 6, 8
 
 
 def design_binary(
@@ -49,7 +50,8 @@ def design_binary(
     Args:
         channel: gives the noise and the shape of Φ. The first ascent starts near its Φ.
         restarts: ascents to run in turn, later ones from changes to the best so far. The
-            default is 32 if Φ has at most 64 entries, and otherwise 6.
+            default is 6. If Φ has at most 64 entries it is 16, and for each ascent 8 flips of
+            single entries are tried as well.
         steps: of each ascent.
         target, num_samples, method, progress, mesh: as in `design`.
     """
@@ -101,6 +103,10 @@ class _Trial(NamedTuple):
     def value(self) -> float:
         return float(self.rounded.estimate.value)
 
+    @property
+    def params(self) -> Params:
+        return jax.device_get(self.rounded.params)
+
 
 def _search(
     key: Array,
@@ -114,47 +120,83 @@ def _search(
 ) -> BinaryDesign:
     if checks.is_traced((key, build, prior)):
         raise ValueError("a binary search cannot be traced; give design a LogisticLink instead")
+    is_small = start["logits"].size <= _FEW_ENTRIES
     if restarts is None:
-        restarts = _MANY_RESTARTS if start["logits"].size <= _FEW_ENTRIES else _FEW_RESTARTS
+        restarts = _MANY_RESTARTS if is_small else _FEW_RESTARTS
     restarts, steps = checks.as_count("restarts", restarts), checks.as_count("steps", steps)
     rng = np.random.default_rng(checks.host_seed(key))
     ascent_key, compare_key, report_key = jax.random.split(checks.as_key(key), 3)
     # Rounding is a leaf of `build`, so ascending and scoring share one compiled program.
     limits = constraints.box(-_LOGIT_LIMIT, _LOGIT_LIMIT)
-    run = functools.partial(design, prior=prior, constraint=limits, progress=False, **options)
+    options = options | {"prior": prior, "constraint": limits, "progress": False}
+    run = functools.partial(design, **options)
     rounding = build.replace(rounded=True)
     retiming = steps // 4 if isinstance(build, Micromirrors) else 0
 
-    def attempt(params: Params) -> _Trial:
-        relaxed = run(ascent_key, build, params=params, steps=steps)
-        return _Trial(relaxed, run(compare_key, rounding, params=relaxed.params, steps=retiming))
+    trials: list[_Trial] = []
 
-    best = trial = attempt(start | {"logits": rng.normal(start["logits"], 0.3)})
-    values = [best.value]
+    def score(relaxed: Design, params: Params) -> None:
+        trials.append(_Trial(relaxed, run(compare_key, rounding, params=params, steps=retiming)))
+        if "paused" in (relaxed.status, trials[-1].rounded.status):
+            raise KeyboardInterrupt  # `design` has caught one
+
+    params, values = start | {"logits": rng.normal(start["logits"], 0.3)}, []
     hidden = None if progress is None else not progress
-    with contextlib.suppress(KeyboardInterrupt):
-        for number in tqdm(range(1, restarts), "design", restarts, initial=1, disable=hidden):
-            if "paused" in (trial.relaxed.status, trial.rounded.status):
-                break  # `design` has caught an interrupt
-            trial = attempt(_next_start(rng, jax.device_get(best.rounded.params), number))
-            values.append(trial.value)
-            best = max(best, trial, key=lambda each: each.value)
+    try:
+        for number in tqdm(range(restarts), "design", disable=hidden):
+            if number:
+                params = _next_start(rng, _best(trials).params, number)
+            relaxed = run(ascent_key, build, params=params, steps=steps)
+            score(relaxed, relaxed.params)
+            values.append(trials[-1].value)
+        for flip in itertools.islice(_flips(trials), is_small * _FLIPS_PER_RESTART * restarts):
+            score(*flip)
+    except KeyboardInterrupt:
+        if not trials:
+            raise
 
-    final = run(report_key, rounding, params=best.rounded.params, steps=0)
+    best = _best(trials)
+    final = run(report_key, rounding, params=best.params, steps=0)
     masks = jax.device_put((np.asarray(final.params["logits"]) > 0).astype(np.int32))
     times = build.times(final.params) if isinstance(build, Micromirrors) else None
     reached = checks.as_array("restart_values", values)
     return BinaryDesign(masks, times, final.channel, final.estimate, best.relaxed.estimate, reached)
 
 
+def _best(trials: list[_Trial]) -> _Trial:
+    return max(trials, key=lambda trial: trial.value)
+
+
+def _flips(trials: list[_Trial]) -> Iterator[tuple[Design, Params]]:
+    """Untried designs one entry away from the best trials. The caller appends each to `trials`.
+
+    Some good binary designs have so small a basin that ascents seldom end there.
+    """
+
+    def pattern(logits: np.ndarray) -> tuple[bytes, ...]:
+        return tuple(sorted(row.tobytes() for row in logits > 0))
+
+    waiting = {pattern(trial.params["logits"]): trial for trial in trials}
+    tried = set(waiting)
+    while waiting:
+        parent = waiting.pop(max(waiting, key=lambda name: waiting[name].value))
+        for entry in np.ndindex(parent.params["logits"].shape):
+            logits = parent.params["logits"].copy()
+            logits[entry] = -1 if logits[entry] > 0 else 1
+            if (name := pattern(logits)) not in tried:
+                tried.add(name)
+                yield parent.relaxed, parent.params | {"logits": logits}
+                waiting[name] = trials[-1]
+
+
 def _next_start(rng: np.random.Generator, best: Params, number: int) -> Params:
-    """In turn: the best design with one mask inverted, with one redrawn, and a new design."""
-    logits = np.clip(best["logits"], -2, 2)
+    """In turn: the best design shaken with one mask inverted, or one redrawn; a new design."""
+    logits = rng.normal(np.clip(best["logits"], -2, 2), 1.2)
     row = number // 3 % len(logits)
     if number % 3 == 1:
         logits[row] *= -1
     elif number % 3 == 2:
-        logits[row] = rng.normal(0, 1.5, logits.shape[1])
+        logits[row] = rng.normal(0, 2.5, logits.shape[1])
     else:
-        logits = rng.normal(0, 1.5, logits.shape)
+        logits = rng.normal(0, 2.5, logits.shape)
     return {name: np.ones_like(leaf) for name, leaf in best.items()} | {"logits": logits}

@@ -52,7 +52,7 @@ def load(name: str, *, folder: str | os.PathLike | None = None) -> Dataset:
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as stream:
         try:
-            fields = dict(np.lib.npyio.NpzFile(stream, allow_pickle=False))
+            fields: dict[str, Any] = dict(np.lib.npyio.NpzFile(stream, allow_pickle=False))
             if "X" not in fields:
                 parts = tuple(fields.pop(part) for part in ("data", "indices", "indptr"))
                 fields["X"] = sparse.csr_array(parts, shape=tuple(fields.pop("shape")))

@@ -57,8 +57,10 @@ class GroupClassifier:
 
     def _features(self, counts: np.ndarray) -> np.ndarray:
         totals = counts.sum(1, keepdims=True)
-        padded = totals + self.padding
-        return np.hstack([(counts - totals * self.shares) / padded, np.log(padded)])
+        excess, padded = counts - totals * self.shares, totals + self.padding
+        # Evidence grows with length if words are independent, and levels off if they come in
+        # bursts. Offering both lets the data choose.
+        return np.hstack([excess / (totals + 30 * self.padding), excess / padded, np.log(padded)])
 
     def _evidence(self, counts: np.ndarray) -> np.ndarray:
         scores = (self._features(counts) - self.centre) @ self.slopes + self.intercepts
