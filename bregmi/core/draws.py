@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bregmi.core.sampling import unit_interval
 
@@ -85,14 +85,21 @@ def average(
         series, sums = integrand(u.reshape(dimension, -1), weight.ravel() / (points * replicates))
         return series.reshape(*series.shape[:-1], size, replicates).sum(-2) * replicates, sums
 
-    if plan.mesh is None:
-        return sum_over(chunk, 0, chunks)
+    firsts = np.arange(devices, dtype=np.int32) * chunks
+    parts = _on_devices(lambda first: sum_over(chunk, first, chunks), firsts, plan.mesh)
+    return jax.tree.map(lambda leaf: leaf.sum(0), parts)
 
-    def on_device() -> tuple[Array, Any]:
-        return jax.lax.psum(sum_over(chunk, jax.lax.axis_index(_AXIS) * chunks, chunks), _AXIS)
 
-    whole = PartitionSpec()
-    return jax.shard_map(on_device, mesh=plan.mesh, in_specs=(), out_specs=whole, check_vma=False)()
+def _on_devices(function: Callable[[Any], Any], shares: Any, mesh: Mesh | None) -> Any:
+    """Run `function` on each device's row of `shares`, and give every device all the results."""
+    if mesh is None:
+        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], shares)))
+
+    def place(tree: Any, *axes: str) -> Any:
+        return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(*axes)))
+
+    # Not shard_map, whose body cannot close over arrays that already live on the mesh.
+    return place(place(jax.vmap(function)(place(shares, _AXIS)), _AXIS))
 
 
 def sum_over(term: Callable[[Array], Any], first: Array | int, count: int) -> Any:
@@ -103,11 +110,11 @@ def sum_over(term: Callable[[Array], Any], first: Array | int, count: int) -> An
     jitted = jax.jit(term)  # so that the shapes and the loop share one trace
 
     def add(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        return carry[0] + 1, jax.tree.map(jnp.add, carry[1], jitted(carry[0]))
+        return carry[0] + 1, jax.tree.map(jnp.add, carry[1], jitted(first + carry[0]))
 
     # Not a scan: under differentiation JAX would hoist large constants out of unused branches.
     zeros = jax.tree.map(jnp.zeros_like, jitted.eval_shape(first))
-    return jax.lax.while_loop(lambda carry: carry[0] < first + count, add, (first, zeros))[1]
+    return jax.lax.while_loop(lambda carry: carry[0] < count, add, (jnp.int32(0), zeros))[1]
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any, width: int, mesh: Mesh | None) -> Any:
@@ -116,13 +123,10 @@ def map_rows(function: Callable[[Any], Any], rows: Any, width: int, mesh: Mesh |
     devices = 1 if mesh is None else mesh.size
     chunks = -(-count // (devices * chunk_size(width)))
     size = -(-count // (devices * chunks))
-    padded = np.minimum(np.arange(devices * chunks * size), count - 1).reshape(-1, size)
-    run = functools.partial(jax.lax.map, jax.vmap(function))
-    if mesh is not None:
-        split = PartitionSpec(_AXIS)
-        run = jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
-    results = run(jax.tree.map(lambda leaf: leaf[padded], rows))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)
+    padded = jnp.minimum(jnp.arange(devices * chunks * size), count - 1)
+    shares = jax.tree.map(lambda leaf: leaf[padded.reshape(devices, chunks, size)], rows)
+    results = _on_devices(functools.partial(jax.lax.map, jax.vmap(function)), shares, mesh)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[3:])[:count], results)
 
 
 @functools.cache

@@ -101,6 +101,7 @@ def unfused(array: Array) -> Array:
     """`array`, computed in full before the product or sum that uses it.
 
     XLA's CPU backend would pull a broadcast multiplication into that product, and run up to ten
-    times slower. It does not pull in a select, and it drops optimisation barriers too early.
+    times slower. In jax 0.10 it also miscompiles a sum of such a product that is broadcast again.
+    It does not pull in a select, and it drops optimisation barriers too early.
     """
     return jnp.where(array == array, array, jnp.nan)

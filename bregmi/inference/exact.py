@@ -8,7 +8,7 @@ from bregmi.channels import GaussianChannel, PoissonChannel
 from bregmi.core import covariance
 from bregmi.core.draws import map_rows
 from bregmi.core.factor import factorize
-from bregmi.core.numerics import adjoint, diagonals
+from bregmi.core.numerics import adjoint, diagonals, unfused
 from bregmi.core.sampling import categorical_quantile, uniforms
 from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.families import floor_rates, poisson_log_likelihood
@@ -20,8 +20,8 @@ class _Weighted(Belief):
     """Components at `points`, from their log-joint (L, K) with y and with any noise component."""
 
     def __init__(self, points: Array, log_joint: Array) -> None:
-        self.points, self.log_joint = points, log_joint
-        self.log_evidence = jax.nn.logsumexp(log_joint)
+        self.points, self.log_joint = points, unfused(log_joint)
+        self.log_evidence = jax.nn.logsumexp(self.log_joint)
         self.component_probs = self._probs(None).sum(0)
 
     def _probs(self, mask: Array | None) -> Array:
@@ -104,7 +104,7 @@ class _Gaussians(_Weighted):
         super().__init__(source.means, log_joint)
         self.source, self.phi, self.noise_covs = source, phi, noise_covs
         self.precisions = adjoint(whitener) @ whitener
-        self.solved = (whitener.conj() * white[..., None]).sum(-2)  # C⁻¹(y − μ), (L, K, m)
+        self.solved = unfused((whitener.conj() * white[..., None]).sum(-2))  # C⁻¹(y − μ)
         self.gains = covariance.cross(source.covs, phi)
 
     def mean(self, mask: Array | None = None) -> Array:
@@ -114,7 +114,7 @@ class _Gaussians(_Weighted):
     def covariance(self) -> Array:
         probs, total = self._probs(None), self.component_probs
         given = probs / jnp.where(total > 0, total, 1)
-        pulls = (given[..., None] * self.solved).sum(0)
+        pulls = unfused((given[..., None] * self.solved).sum(0))
         spread = self.solved - pulls
         explained = jnp.einsum("lk,lkij->kij", probs, self.precisions)
         explained -= jnp.einsum("lk,lki,lkj->kij", probs, spread, spread.conj())

@@ -39,7 +39,7 @@ class Poisson:
 
     @staticmethod
     def divergence(offset: Array, natural: Array, origin: Array) -> Array:
-        return -origin * log1p_minus(offset / origin, natural)
+        return log1p_minus(offset / origin, natural) * -origin
 
     @staticmethod
     def origin_near(y: Array, typical: Array) -> Array:

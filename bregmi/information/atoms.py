@@ -37,7 +37,9 @@ def atom_overlap(
         natural = family.natural(means - origin, means, origin)
         divergence = family.divergence(means - origin, natural, origin)
         size = (jnp.abs(natural * (means - origin)) + divergence).sum(1).max()
-        fast = _about_one_origin(family, overlap, means, origin, natural, divergence.sum(1))
+        fast = _about_one_origin(
+            family, overlap, means, origin, natural, unfused(divergence.sum(1))
+        )
         kernel = functools.partial(jax.lax.cond, can_expand(size), fast, kernel)
         width = max(count, width // 16) + classes * m
 
@@ -88,7 +90,7 @@ def _about_one_origin(
         within = by_class @ probs
         within = within.reshape(overlap.num_classes, m, -1)
         class_excess = within / jnp.maximum(weighed.class_probs, tiny(y))[:, None]
-        contrast = (natural_at(class_excess) - natural_at(within.sum(0))) * importance
+        contrast = (natural_at(class_excess) - natural_at(unfused(within.sum(0)))) * importance
         sums = unfused(probs @ unfused(contrast).reshape(-1, len(weight)).T).reshape(count, -1, m)
         return weighed.with_gradient(sums[jnp.arange(count), overlap.labels])
 
@@ -106,7 +108,7 @@ def _about_each_draw(family: Family, overlap: Overlap, means: Array, typical: Ar
         terms = natural * (y - origin) - family.divergence(offsets, natural, origin)
         weighed = overlap.weigh(terms.sum(1), own, weight)
         probs = weighed.probs[:, None]
-        overall = family.natural((probs * offsets).sum(0), means.T @ weighed.probs, origin)
+        overall = family.natural(unfused((probs * offsets).sum(0)), means.T @ weighed.probs, origin)
         if overlap.labels is not None:
             mass = jnp.maximum(weighed.class_probs, tiny(y))[:, None]
             offset, mean = (overlap.by_class(probs * each) / mass for each in (offsets, atoms))

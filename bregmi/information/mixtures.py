@@ -53,7 +53,7 @@ def mixture_overlap(
     slopes, width = whitened_slopes(factor), count * (m + 1)
     classes = 1 if overlap.labels is None else overlap.num_classes
     if count > max(m, 8) * classes:
-        reach = jnp.abs(means) + jnp.sqrt((factor.root**2).sum(-1))
+        reach = jnp.abs(means) + jnp.sqrt(unfused((factor.root**2).sum(-1)))
         size = (reach[:, None] * jnp.abs(precision) * reach[..., None]).sum((1, 2)).max()
         expands, fast_slopes = can_expand(size), about(means, precision)
         fast = functools.partial(Quadratic, means, fast_slopes, factor.half_logdet)

@@ -11,6 +11,7 @@ from bregmi.priors.tables import class_indices
 
 _FULL_FEATURES = 1024
 _MAX_FULL_ENTRIES = 2**30
+_SAME_UNIT = 30
 _RIDGES = np.logspace(-6, 1, 29)  # in units of the mean variance within components
 
 
@@ -105,7 +106,10 @@ def _responsibilities(seed: int, rows: np.ndarray, components: int) -> np.ndarra
 def _held_out_ridge(
     seed: int, clusters: list[_Cluster], ranges: np.ndarray, diagonal: bool
 ) -> np.ndarray:
-    """A variance to add to each feature, in proportion to its squared range within components.
+    """A variance to add to each feature.
+
+    Features of comparable range share one value, so that a rotation such as the DCT changes
+    little. Any other is taken to have its own unit, and gets one in proportion to its range squared.
 
     Held-out likelihood finds the ridge that suits a typical direction. A design seeks out the
     directions that were fitted worst, so the ridge is then raised by the features per row.
@@ -113,6 +117,10 @@ def _held_out_ridge(
     n = len(ranges)
     within = np.max([np.ptp(cluster.residuals, axis=0) for cluster in clusters], axis=0)
     scale = _usable_scale(np.where(within > 1e-9 * ranges, within, ranges))
+    typical = np.median(scale)
+    scale = np.where(
+        (scale < _SAME_UNIT * typical) & (typical < _SAME_UNIT * scale), typical, scale
+    )
     mass = sum(cluster.mass for cluster in clusters)
     level = sum(((cluster.residuals / scale) ** 2).sum() for cluster in clusters) / (mass * n)
     ridges = _RIDGES * (level if level > 1e-18 else 1e-2)
