@@ -10,7 +10,7 @@ from bregmi.information import estimate
 from bregmi.sklearn.projection import InformationProjection
 
 _METHODS = {"designed": "information", "PCA": "pca", "random": "random"}
-_MEASURED_ROWS = 2000  # a small test set is measured several times, to average out the noise
+_MEASURED_ROWS = 1200  # a small test set is measured several times, to average out the noise
 _DOUBT = 0.01  # mixed into the probabilities, so that one confident mistake cannot be infinite
 
 
@@ -79,11 +79,11 @@ def _class_scores(
 
 def report(outcomes: dict[str, Outcome]) -> str:
     labelled = outcomes["designed"].accuracy is not None
-    lines = [f"{'':10}{'nats':>14}{'accuracy':>11}{'reconstruction error':>23}"]
+    lines = [f"{'':10}{'nats':>15}{'accuracy':>11}{'reconstruction error':>23}"]
     for name, each in outcomes.items():
-        nats, accuracy = f"{each.nats:.2f} ± {each.stderr:.2f}", "-"
+        nats, accuracy = f"{each.nats:.2f} +/- {each.stderr:.2f}", "-"
         accuracy = f"{each.accuracy:.1%}" if labelled else accuracy
-        lines.append(f"  {name:8}{nats:>14}{accuracy:>11}{each.error:>23.1%}")
+        lines.append(f"  {name:8}{nats:>15}{accuracy:>11}{each.error:>23.1%}")
     return "\n".join(lines)
 
 

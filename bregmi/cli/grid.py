@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 import statistics
+import unicodedata
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ def read_grid(text: str, expected: Collection[str], header: str | None) -> Grid:
     """The table in `text`. A row that holds all of the `expected` names is its header."""
     delimiter = max(_DELIMITERS, key=lambda each: _share_of_numbers(text, each))
     try:
-        rows = list(_rows(text, delimiter, strict=True))
+        rows = list(_rows(text, delimiter))
     except csv.Error as error:
         raise ValueError(f"it is not readable as CSV ({error}); check its quotes") from None
     if not rows:
@@ -62,11 +63,15 @@ def read_grid(text: str, expected: Collection[str], header: str | None) -> Grid:
 
 
 def clean_name(name: str) -> str:
-    """Without NumPy's "# ", the quote that keeps a formula as text, or a line break."""
-    return " ".join(re.sub(r"^# |^'(?=[-+=@])", "", name).split())
+    """A name or a label with single spaces, in which 3.0 is 3.
+
+    It loses NumPy's "# " and the quote that keeps a formula as text.
+    """
+    name = " ".join(re.sub(r"^# |^'(?=[-+=@])", "", name).split())
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFC", name))
 
 
-def _rows(text: str, delimiter: str, strict: bool) -> Iterator[_Row]:
+def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     """Rows that are not blank, without their trailing empty cells."""
     source = io.StringIO(text, newline="")
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
@@ -74,18 +79,18 @@ def _rows(text: str, delimiter: str, strict: bool) -> Iterator[_Row]:
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
-        if strict and any(cell.count("\n") > 4 for cell in cells if len(cell) > 40):
-            raise csv.Error(f"a quoted cell runs on to line {reader.line_num}")
+        if any(cell.count(delimiter) > 1 for cell in cells if "\n" in cell and delimiter != " "):
+            raise csv.Error(f"a quoted cell swallows the rows up to line {reader.line_num}")
         if cells:
             yield reader.line_num, cells
 
 
 def _share_of_numbers(text: str, delimiter: str) -> float:
     try:
-        rows = [cells for _, cells in itertools.islice(_rows(text, delimiter, False), _SAMPLE)]
+        rows = [cells for _, cells in itertools.islice(_rows(text, delimiter), _SAMPLE)]
     except csv.Error:
         return 0.0
-    if not rows or (delimiter != "," and statistics.median_high(map(len, rows)) < 2):
+    if not rows or statistics.median_high(map(len, rows)) < 2:
         return 0.0
     cells = [cell for row in rows[len(rows) // 2 :] for cell in row[:200] if cell]
     # A piece that still holds a likelier separator shows that this one cut through cells.
@@ -104,12 +109,12 @@ def _find_start(
 ) -> tuple[int, bool]:
     """The first row of the table, below any titles, and whether it is a header."""
     wanted = {clean_name(name).casefold() for name in expected}
+    # A number or two are no evidence of a header: a row of data could hold them too.
+    telling = header != "no" and (len(wanted) > 3 or not all(map(is_number, wanted)))
     for index, (_, cells) in enumerate(rows):
-        is_wide = len(cells) >= width - 1 and header != "no"
-        if is_wide and wanted and wanted <= {clean_name(cell).casefold() for cell in cells}:
-            # A column's number is no name: a data row could hold it too.
-            if not all(map(is_number, wanted)) or len(wanted) > 3:
-                return index, True
+        names = {clean_name(cell).casefold() for cell in cells}
+        if telling and len(cells) >= width - 1 and wanted <= names:
+            return index, True
         if len(cells) >= width and _is_data(cells):
             break
     filled = statistics.mode(sum(map(bool, cells)) for _, cells in reversed(rows))

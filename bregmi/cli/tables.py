@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+import unicodedata
 import zipfile
 import zlib
 from collections import Counter
@@ -71,11 +72,11 @@ def _read_npz(path: Path, label: str | None) -> Table:
     except (EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"it is not a sound NPZ file ({error})") from None
     X = as_table(X.reshape(len(X), -1) if X.ndim > 2 else X)
-    if labels is not None and labels.shape != (len(X),):
-        raise ValueError(f"{label!r} must hold one class for each of {len(X)} rows of X")
-    if labels is not None and np.any(labels != labels):
-        raise ValueError(f"{label!r} must hold a class for every row, but some are NaN")
-    return Table(X, None, None if labels is None else _as_classes(labels.astype(str).tolist()))
+    if labels is None:
+        return Table(X, None, None)
+    if labels.shape != (len(X),) or np.any(labels != labels):
+        raise ValueError(f"{label!r} must hold one class for each of the {len(X)} rows, and no NaN")
+    return Table(X, None, np.array(list(map(clean_name, labels.astype(str)))))
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -115,7 +116,11 @@ def _read_csv(
     counts = Counter(names)
     for i in chosen if label_at is None else [*chosen, label_at]:
         if counts[names[i]] > 1 or not names[i]:
-            fault = f"shares the name {names[i]!r} with another" if names[i] else "has no name"
+            fault = (
+                f"shares the name {names[i]!r} with another"
+                if names[i]
+                else "has no name; name it, or --drop it by number"
+            )
             raise ValueError(f"column {i + 1} {fault}")
     X = _numbers(grid, names, chosen, options.decimal)
     _refuse_summary(grid, X)
@@ -143,7 +148,10 @@ def _is_index(name: str, cells: Sequence[str], is_first: bool) -> bool:
     distinct = len(set(cells)) == len(cells)
     whole = all(cell.isdecimal() and len(cell) < 19 for cell in cells)
     if _INDEX_NAME.fullmatch(name) and (is_first or name):
-        if not name or (distinct and (whole or not any(map(is_number, cells)))):
+        # A blank name over measurements is a damaged header, and gets an error instead.
+        if not name:
+            return whole or not any(map(is_number, cells))
+        if distinct and (whole or not any(map(is_number, cells))):
             return True
         if whole and name.lower().startswith(("unnamed", "index")):
             return True
@@ -188,13 +196,10 @@ def _labels(grid: Grid, cells: Sequence[str], name: str) -> np.ndarray:
     for line, cell in zip(grid.lines, cells, strict=True):
         if cell in _NO_LABEL:
             raise ValueError(f"line {line}, column {name!r}: the class is missing ({cell!r})")
+    labels = np.array(list(map(clean_name, cells)))
     spellings: dict[str, str] = {}
-    for cell in dict.fromkeys(cells):
-        if (other := spellings.setdefault(cell.casefold(), cell)) != cell and len(cell) > 1:
-            raise ValueError(f"column {name!r} has both {other!r} and {cell!r}; spell them alike")
-    return _as_classes(cells)
-
-
-def _as_classes(cells: Sequence[str]) -> np.ndarray:
-    """Labels as text, in which 3 and 3.0 are one class."""
-    return np.array([re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(c.split())) for c in cells])
+    for label in np.unique(labels).tolist():
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (other := spellings.setdefault(plain, label)) != label and len(label) > 1:
+            raise ValueError(f"column {name!r} has both {other!r} and {label!r}; spell them alike")
+    return labels

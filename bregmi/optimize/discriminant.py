@@ -11,6 +11,8 @@ from bregmi.optimize.log_loss import Model, Rows, ascend, padded
 _MAX_ROWS = 2**16
 _ALL_AXES = 512
 _COMPONENTS = 3
+_MAX_RESTARTS = 24
+_FIRST_RIDGE = 0.5  # of the variance within classes
 _RATIO = 4.0  # between the variances that are tried
 _TEMPERATURES = (0.25, 0.5, 1.0, 1.5, 2.5)
 
@@ -35,7 +37,7 @@ def class_means(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
 class _Search:
     """One problem in the basis of its principal axes, scaled to unit variance within classes."""
 
-    def __init__(self, seed: int, x: np.ndarray, classes: np.ndarray, m: int) -> None:
+    def __init__(self, seed: int, x: np.ndarray, classes: np.ndarray, m: int, noise: float) -> None:
         self.rng, self.m = np.random.default_rng(seed), m
         order = self.rng.permutation(len(x))[:_MAX_ROWS]
         x, self.classes = x[order], classes[order]
@@ -50,7 +52,12 @@ class _Search:
         self.unit = np.sqrt(within_variance(x, self.classes) * x.shape[1] / n)
         self.x = x / self.unit
         self.variances = self.x.var(0)
+        self.noise = noise / self.unit**2
         self.rows = Rows.of(self.rng, self.x, self.classes)
+
+    def added(self, ridge: float) -> float:
+        """The variance that is added in every direction."""
+        return max(self.noise + ridge, 1e-6)
 
     def scatter(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Covariances of the `kept` rows: in all, and within classes."""
@@ -59,14 +66,14 @@ class _Search:
         total = x.T @ x / len(x)
         return total, total - (means.T * np.bincount(classes)) @ means / len(x)
 
-    def directions(self, scatter: tuple[np.ndarray, np.ndarray], variance: float) -> np.ndarray:
+    def directions(self, scatter: tuple[np.ndarray, np.ndarray], ridge: float) -> np.ndarray:
         """Fisher's discriminants and then principal directions, each of unit spread in a class."""
         total, within = scatter
         d = len(total)
         count = min(d, max(self.m, min(self.classes.max(), 4 * self.m)))
         # A little of `total` orders the directions that no class mean reaches.
         between = total - within + 1e-3 * total @ total / max(self.variances.max(), 1)
-        noisy = within + variance * np.eye(d)
+        noisy = within + self.added(ridge) * np.eye(d)
         return scipy.linalg.eigh(between, noisy, subset_by_index=(d - count, d - 1))[1][:, ::-1]
 
     def start(self, phi: np.ndarray, kept: np.ndarray) -> Model:
@@ -77,28 +84,28 @@ class _Search:
         centres = (y[picks] + class_means(y, classes)[classes[picks]]) / 2
         return Model.of(phi, centres, classes[picks])
 
-    def train(self, model: Model, kept: np.ndarray, variance: float, steps: int) -> tuple:
+    def train(self, model: Model, kept: np.ndarray, ridge: float, steps: int) -> tuple:
         """The model after `steps` on the `kept` rows, which are a cyclic run, and its loss."""
-        spreads = padded(self.variances, len(model.phi))[:, None] + 3 * variance
-        deviation, reach = np.float32(variance**0.5), (spreads**-0.5).astype(np.float32)
+        spreads = padded(self.variances, len(model.phi))[:, None] + 3 * self.added(ridge)
+        deviation, reach = np.float32(self.added(ridge) ** 0.5), (spreads**-0.5).astype(np.float32)
         run = int(kept[0]), len(kept)
         return jax.device_get(ascend(model, self.rows, *run, deviation, reach, steps))
 
-    def held_out_losses(self, model: Model, held: np.ndarray, noise: float) -> np.ndarray:
+    def held_out_losses(self, model: Model, held: np.ndarray) -> np.ndarray:
         """Each row's log-loss, at the best temperature, as added noise makes q too modest."""
         white = np.asarray(self.rows.noise)[: len(held), : self.x.shape[1]]
-        logits = model.logits(self.x[held] + noise**0.5 * white)
+        logits = model.logits(self.x[held] + self.noise**0.5 * white)
         logits = np.multiply.outer(_TEMPERATURES, logits)
         own = np.where(model.labels == self.classes[held, None], logits, -1e30)
         losses = np.minimum(logsumexp(logits, -1) - logsumexp(own, -1), 7)
         return losses[losses.mean(1).argmin()]
 
-    def choose_ridge(self, noise: float, steps: int) -> float:
-        """Walk from the variance within classes for as long as held-out rows clearly gain."""
+    def choose_ridge(self, steps: int) -> float:
+        """Walk down, or else up, for as long as held-out rows clearly gain."""
         count = len(self.x)
         size = min(count // 5, 2000)
         if size < 2:
-            return 1.0
+            return _FIRST_RIDGE
         folds = []
         for number in range(int(np.clip(400 // size, 1, 3))):
             held, kept = np.split(np.roll(np.arange(count), -number * size), [size])
@@ -107,35 +114,41 @@ class _Search:
         def losses(ridge: float) -> np.ndarray:
             parts = []
             for held, kept, scatter in folds:
-                start = self.start(self.directions(scatter, noise + ridge)[:, : self.m], kept)
-                model = self.train(start, kept, noise + ridge, steps)[0]
-                parts.append(self.held_out_losses(model, held, noise))
+                start = self.start(self.directions(scatter, ridge)[:, : self.m], kept)
+                model = self.train(start, kept, ridge, steps)[0]
+                parts.append(self.held_out_losses(model, held))
             return np.concatenate(parts)
 
-        best, least = 1.0, losses(1.0)
+        best, least = _FIRST_RIDGE, losses(_FIRST_RIDGE)
         for ratio in (1 / _RATIO, _RATIO):
             while 1e-5 < best < 100:
                 gain = least - (trial := losses(best * ratio))
-                if not gain.mean() > max(0.5 * gain.std() / len(gain) ** 0.5, 1e-3):
+                if not gain.mean() > max(gain.std() / len(gain) ** 0.5, 1e-3):
                     break
                 best, least = best * ratio, trial
-            if best != 1:
+            if best != _FIRST_RIDGE:
                 break
         return best
 
-    def best_of_restarts(self, variance: float, steps: int, restarts: int) -> np.ndarray:
-        """Short ascents from mixes of the discriminants, and then a full one from the best."""
+    def race(self, ridge: float, steps: int) -> np.ndarray:
+        """Φᵀ from several starts, of which the best third go on for twice as long each round.
+
+        Local optima are ways to arrange many classes in few dimensions, so that sets their number.
+        """
         everything = np.arange(len(self.x))
-        directions = self.directions(self.scatter(everything), variance)
+        directions = self.directions(self.scatter(everything), ridge)
         count = directions.shape[1]
         mixes = [np.eye(count, self.m)]
-        for _ in range(restarts - 1):
+        for _ in range(min(round(((self.classes.max() + 1) / self.m) ** 2), _MAX_RESTARTS) - 1):
             mix = self.rng.standard_normal((count, self.m)) / np.sqrt(1 + np.arange(count))[:, None]
             mixes.append(np.linalg.qr(mix)[0])
-        starts = (self.start(directions @ mix, everything) for mix in mixes)
-        trials = (self.train(start, everything, variance, -(-steps // 3)) for start in starts)
-        model = self.train(min(trials, key=lambda trial: trial[1])[0], everything, variance, steps)
-        return self.axes @ model[0].phi[: len(directions), : self.m]
+        models = [self.start(directions @ mix, everything) for mix in mixes]
+        length = -(-steps // 6)
+        while len(models) > 1:
+            trials = [self.train(model, everything, ridge, length) for model in models]
+            trials.sort(key=lambda trial: trial[1])
+            models, length = [model for model, _ in trials[: -(-len(trials) // 3)]], 2 * length
+        return self.train(models[0], everything, ridge, steps)[0].phi[: len(directions), : self.m]
 
 
 def within_variance(x: np.ndarray, classes: np.ndarray) -> float:
@@ -153,7 +166,6 @@ def discriminant_rows(
     noise: float,
     ridge: float | None,
     steps: int,
-    restarts: int,
 ) -> tuple[np.ndarray, float]:
     """Orthonormal rows (m, n) that keep the classes of the centred rows `x`, and the ridge.
 
@@ -161,9 +173,7 @@ def discriminant_rows(
         noise: the variance that the instrument adds to each measurement.
         ridge: a further variance, which regularises; None chooses it on held-out rows.
     """
-    search = _Search(seed, x, classes, m)
-    unit = search.unit**2
-    if ridge is None:
-        ridge = search.choose_ridge(noise / unit, -(-steps // 3)) * unit
-    phi = search.best_of_restarts(max((noise + ridge) / unit, 1e-6), steps, restarts)
-    return np.linalg.qr(phi)[0].T, ridge
+    search = _Search(seed, x, classes, m, noise)
+    level = search.choose_ridge(-(-steps // 4)) if ridge is None else ridge / search.unit**2
+    rows = np.linalg.qr(search.race(level, steps))[0].T
+    return rows @ search.axes.T, level * search.unit**2

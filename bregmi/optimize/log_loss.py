@@ -17,7 +17,10 @@ from bregmi.core.numerics import compiled
 BATCH = 128
 _NOISE_ROWS = 4096
 _FULL_COVARIANCES = 16  # with more measurements than this, those of q are diagonal
-_RATES = (0.07, 0.02)  # for Φ, and for q
+_RATES = (0.04, 0.008)  # for Φ, and for q
+# Late in an ascent, q is mixed with a constant, so that hopeless rows stop pulling at Φ. Any
+# earlier, a whole class that starts out wrong would be given up.
+_FLOOR = 0.1
 _UNUSED = -1e9
 
 
@@ -93,10 +96,11 @@ def ascend(
     """
     adam = optax.scale_by_adam(0.9, 0.99)
 
-    def loss(params: tuple[Array, Array], x: Array, classes: Array) -> Array:
+    def loss(params: tuple[Array, Array], x: Array, classes: Array, floor: Array) -> Array:
         logits = Model(params[0] * reach, params[1], None).logits(x)
         own = jnp.where(model.labels == classes[:, None], logits, _UNUSED)
-        return (jax.nn.logsumexp(logits, 1) - jax.nn.logsumexp(own, 1)).mean()
+        log_q = jax.nn.logsumexp(own, 1) - jax.nn.logsumexp(logits, 1)
+        return -jnp.logaddexp(log_q, floor).mean()
 
     def step(number: Array, carry: Any) -> Any:
         params, state, recent = carry
@@ -105,9 +109,10 @@ def ascend(
         chosen = jax.lax.rem(first + chosen, rows.size)
         offset = jax.lax.rem(number * 977, _NOISE_ROWS - BATCH)
         x = rows.x[chosen] + deviation * jax.lax.dynamic_slice_in_dim(rows.noise, offset, BATCH)
-        value, gradient = jax.value_and_grad(loss)(params, x, rows.classes[chosen])
+        left = (1 - number / steps).astype(x.dtype)
+        floor = jnp.where(left < 0.5, np.log(_FLOOR), _UNUSED).astype(x.dtype)
+        value, gradient = jax.value_and_grad(loss)(params, x, rows.classes[chosen], floor)
         moves, state = adam.update(gradient, state)
-        left = (1 - number / steps).astype(value.dtype)
         params = tuple(p - r * left * v for p, r, v in zip(params, _RATES, moves, strict=True))
         return params, state, 0.98 * recent + 0.02 * value
 

@@ -41,9 +41,9 @@ def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: 
     added = 0.0 if noise is None else noise / scale[0] ** 2
     ridge = None if ridge is None else ridge * level
     if task.method == "information":
-        options = {"steps": task.steps or 1500, "restarts": max(16 // task.m - 1, 1)}
+        steps = task.steps or int(np.clip(2 * len(x), 400, 1500))
         phi, ridge = discriminant_rows(
-            task.seed, x, task.classes, task.m, noise=added, ridge=ridge, **options
+            task.seed, x, task.classes, task.m, noise=added, ridge=ridge, steps=steps
         )
     else:
         phi, ridge = _plain_rows(task, x), 1e-3 * level if ridge is None else ridge

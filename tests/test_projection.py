@@ -1,0 +1,208 @@
+"""InformationProjection as a scikit-learn estimator, and against independent references."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from scipy.special import softmax
+from scipy.stats import multivariate_normal, poisson
+from sklearn.datasets import load_digits, load_wine
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import bregmi as bm
+from bregmi.sklearn import InformationProjection
+
+
+def project(m=2, **options):
+    return InformationProjection(m, random_state=0, **options)
+
+
+@pytest.fixture(scope="module")
+def wine():
+    X, y = load_wine(return_X_y=True)
+    return X, y, project().fit(X[::2], y[::2])
+
+
+@pytest.fixture(scope="module")
+def digits():
+    X, y = load_digits(return_X_y=True)
+    return X[::2], y[::2], X[1::2], y[1::2]
+
+
+@parametrize_with_checks([InformationProjection(n_components=2)])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def test_two_rows_beat_lda_on_digits(digits):
+    X, y, test, truth = digits
+    scores = [
+        make_pipeline(first, KNeighborsClassifier(15)).fit(X, y).score(test, truth)
+        for first in (project(), LinearDiscriminantAnalysis(n_components=2))
+    ]
+    assert scores[0] > scores[1] + 0.04  # a standard error is 0.015
+
+
+@pytest.mark.parametrize("m", [1, 3, 17])
+def test_classes_that_differ_only_in_spread_are_found(m):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(1000, 20)), np.arange(1000) % 2
+    X[y == 1, 7] *= 0.1
+    assert project(m).fit(X[:700], y[:700]).score(X[700:], y[700:]) > 0.82  # Bayes gets 0.9
+
+
+def test_decoder_is_bayes_rule_on_the_exposed_model(wine):
+    X, _, model = wine
+    Y, phi, prior = model.transform(X), model.components_, jax.device_get(model.prior_)
+    np.testing.assert_allclose(Y, X @ phi.T)
+    covs = phi @ prior.covs @ phi.T + model.channel_.noise_matrix
+    logs = [
+        multivariate_normal(phi @ m, c).logpdf(Y) for m, c in zip(prior.means, covs, strict=True)
+    ]
+    expected = softmax(np.array(logs).T + np.log(prior.weights), 1) @ np.eye(3)[prior.labels]
+    np.testing.assert_allclose(model.predict_proba(X), expected, atol=1e-3)
+    result = bm.posterior(jax.random.key(0), model.channel_, model.prior_, Y)
+    np.testing.assert_allclose(model.inverse_transform(Y), result.mean, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(model.transform(model.inverse_transform(Y)), Y, atol=0.01)
+
+
+def test_units_and_offsets_do_not_matter(wine):
+    X, y, model = wine
+    units = 10.0 ** np.linspace(-9, 9, X.shape[1])
+    moved = (X + 1e7) * units
+    other = project().fit(moved[::2], y[::2])
+    assert other.score(moved[1::2], y[1::2]) >= max(model.score(X[1::2], y[1::2]) - 0.03, 0.94)
+    error = other.inverse_transform(other.transform(moved)) / units - 1e7 - X
+    assert (error.var(0) / X.var(0)).mean() < 0.6
+
+
+def test_an_instrument_gets_orthonormal_rows_and_its_own_noise(wine):
+    X, y, _ = wine
+    model = project(noise=0.25).fit(X[::2], y[::2])
+    np.testing.assert_allclose(model.components_ @ model.components_.T, np.eye(2), atol=1e-5)
+    rows = np.tile(X, (30, 1))
+    assert np.var(model.measure(rows, 0) - model.transform(rows)) == pytest.approx(0.25, rel=0.06)
+    assert (model.predict_measured(model.measure(X, 0)) == y).mean() > 0.85
+
+
+def test_data_frames_strings_search_and_files(wine, tmp_path):
+    X, y, _ = wine
+    frame = pd.DataFrame(X, columns=[f"band {i}" for i in range(13)])
+    names = pd.Series(np.array(["a", "b", "c"])[y])
+    search = GridSearchCV(project(), {"method": ["random", "information"]}, cv=2).fit(frame, names)
+    assert search.best_params_ == {"method": "information"} and search.best_score_ > 0.9
+    model = search.best_estimator_.set_output(transform="pandas")
+    assert list(model.transform(frame)) == ["informationprojection0", "informationprojection1"]
+    model.save(tmp_path / "design")
+    for copy in pickle.loads(pickle.dumps(model)), InformationProjection.load(tmp_path / "design"):
+        np.testing.assert_array_equal(copy.predict_proba(frame), model.predict_proba(frame))
+        assert set(copy.predict(frame)) == {"a", "b", "c"}
+    bm.save(tmp_path / "other", {"phi": 1})
+    with pytest.raises(ValueError, match="other than an InformationProjection"):
+        InformationProjection.load(tmp_path / "other")
+
+
+def test_other_rows_and_values_compile_nothing(wine, caplog):
+    X, y, model = wine
+    model.predict(X)
+    with jax.log_compiles():
+        project(noise=2.0).fit(X[::3], y[::3]).predict(X[:7])
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+def test_wide_sparse_rows_with_a_class_of_one():
+    rng = np.random.default_rng(0)
+    y = np.arange(200) % 2
+    X = rng.poisson(0.01 + (np.arange(6000) // 20 == y[:, None]), (200, 6000)).astype(float)
+    X[0], X[:, -1], y[1] = 0, 0, 2
+    dense, sparse = (project().fit(rows[:150], y[:150]) for rows in (X, scipy.sparse.csr_array(X)))
+    np.testing.assert_allclose(sparse.components_, dense.components_, atol=1e-6)
+    assert sparse.score(scipy.sparse.csr_matrix(X[150:]), y[150:]) > 0.95
+    assert np.isfinite(dense.inverse_transform(dense.transform(X))).all()
+
+
+@pytest.mark.parametrize("rows", ["constant", "duplicates", "far apart", "outlier"])
+def test_degenerate_rows(wine, rows):
+    X, y, _ = wine
+    X = {
+        "constant": np.ones_like(X),
+        "duplicates": X[[0, 70, 170]][y],
+        "far apart": X + 1e6 * y[:, None],
+        "outlier": np.vstack([1e6 * X[:1], X[1:]]),
+    }[rows]
+    model = project().fit(X[::2], y[::2])
+    assert np.isfinite(model.predict_proba(X)).all()
+    assert model.score(X[1::2], y[1::2]) >= (0.3 if rows == "constant" else 0.9)
+
+
+def test_one_gaussian_without_labels_is_pca():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 4)) * [5, 3, 1, 1] + 100
+    model = project(n_mixture=1).fit(X)
+    _, sizes, axes = np.linalg.svd(X - X.mean(0), full_matrices=False)
+    np.testing.assert_allclose(np.abs(model.components_), np.abs(axes[:2]), atol=1e-6)
+    assert model.score(X) == pytest.approx((sizes[:2] ** 2).sum() / (sizes**2).sum(), abs=2e-3)
+    with pytest.raises(ValueError, match="labels"):
+        model.predict(X)
+
+
+def test_a_nuisance_is_suppressed():
+    rng = np.random.default_rng(0)
+    X, nuisance = rng.normal(size=(400, 2)) * [1, 3], rng.normal(size=(300, 2)) * [0.01, 2] + 5
+    model = project(1, noise=0.01, beta=10, n_mixture=1).fit(X, nuisance=nuisance)
+    np.testing.assert_allclose(model.components_, [[1, 0]], atol=0.02)
+    rebuilt = model.inverse_transform(model.measure(X[:300] + nuisance, 0))
+    assert np.std(rebuilt[:, 0] - X[:300, 0]) < 0.15 > abs(np.mean(rebuilt[:, 0] - X[:300, 0]))
+
+
+def test_photon_filters(digits):
+    X, y, test, truth = digits
+    designed, pca = (
+        project(6, channel="poisson", photons=100, dark_current=0.5, method=method).fit(X, y)
+        for method in ("information", "pca")
+    )
+    phi = designed.components_
+    assert phi.min() >= 0 and phi.sum(0).max() <= 1 + 1e-5
+    scores = [(m.predict_measured(m.measure(test, 0)) == truth).mean() for m in (designed, pca)]
+    assert scores[0] > scores[1] + 0.1
+    counts, rates = designed.measure(test[:50], 0), X @ phi.T * 100 / X.sum(1).mean() + 0.5
+    weights = softmax(poisson.logpmf(counts[:, None], rates).sum(-1), 1)
+    np.testing.assert_allclose(designed.inverse_transform(counts), weights @ X, atol=2e-3)
+    probs = designed.predict_proba_measured(counts)
+    np.testing.assert_allclose(probs, weights @ np.eye(10)[y], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"n_components": 14}, "n_features=13"),
+        ({"n_components": 0}, "n_components"),
+        ({"channel": "cauchy"}, "channel"),
+        ({"noise": 0}, "noise"),
+        ({"regularization": "none"}, "regularization"),
+        ({"photons": 10}, "photons applies only"),
+        ({"channel": "poisson", "noise": 1.0}, "noise applies only"),
+    ],
+)
+def test_bad_options_are_named(wine, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        InformationProjection(**options).fit(*wine[:2])
+
+
+def test_bad_rows_are_named(wine):
+    X, y, model = wine
+    with pytest.raises(ValueError, match="Negative values"):
+        project(channel="poisson").fit(-X, y)
+    with pytest.raises(ValueError, match="other units"):
+        project().fit(X * 1e-30, y)
+    with pytest.raises(ValueError, match="past the limit"):
+        project().fit(scipy.sparse.eye_array(20000, format="csr"))
+    with pytest.raises(ValueError, match="2 measurements"):
+        model.inverse_transform(X)
