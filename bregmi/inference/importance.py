@@ -5,24 +5,31 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel
+from bregmi.core.numerics import in_whole_batch, select
 from bregmi.core.sampling import categorical_quantile, uniforms
+from bregmi.inference.annealing import anneal
 from bregmi.inference.belief import Belief, Conditioner
-from bregmi.inference.proposal import Proposal, decode_all
+from bregmi.inference.proposal import Proposal, decode_all, typical_lift
 from bregmi.inference.sensor import sensor_of
 from bregmi.priors import Prior
 
+_LEAST_ESS = 20
+_CHAINS, _STEPS = 64, 256
+
 
 class Cloud(Belief):
-    """Signals `x` (K, S, n) whose `log_weights` (K, S) average to each component's evidence."""
+    """Signals `x` (K, S, n) whose `log_weights` (K, S), plus `shift`, average to the evidences."""
 
-    def __init__(self, prior: Prior, x: Array, log_weights: Array, **diagnostics: Array) -> None:
+    def __init__(
+        self, prior: Prior, x: Array, log_weights: Array, shift: Array, **diagnostics: Array
+    ) -> None:
         weights = prior.weights / (prior.weights.sum() * x.shape[1])
         poison = jnp.where(prior.is_valid(), 0, jnp.nan)
         self.x, self.log_joint = x, log_weights + jnp.log(weights)[:, None] + poison
-        self.log_evidence = jax.nn.logsumexp(self.log_joint)
+        self.log_evidence = jax.nn.logsumexp(self.log_joint) + shift
         self.probs = jax.nn.softmax(self.log_joint, axis=(0, 1))
         self.component_probs = self.probs.sum(1)
-        self.reported = {"ess": 1 / (self.probs**2).sum()} | diagnostics
+        self.reported = diagnostics
 
     def mean(self, mask: Array | None = None) -> Array:
         kept = (
@@ -45,33 +52,52 @@ class Cloud(Belief):
         return self.reported
 
 
+def effective_size(prior: Prior, log_weights: Array) -> Array:
+    probs = jax.nn.softmax(log_weights + jnp.log(prior.weights)[:, None], axis=(0, 1))
+    return 1 / (probs**2).sum()
+
+
 def latent_shape(prior: Prior) -> tuple[int, int]:
     assert prior.latent_dimension is not None
     return len(prior.weights), prior.latent_dimension
 
 
-def importance(channel: Channel, prior: Prior, target: str) -> Conditioner:
+def importance(channel: Channel, prior: Prior, target: str, anneals: bool = False) -> Conditioner:
+    """With `anneals`, an observation whose weights collapse is annealed from the prior instead."""
     sensor, frame = sensor_of(channel, target)
     decode, (count, d) = prior.decoder(), latent_shape(prior)
     size = count * (max(d, prior.dimension) + 4 * len(sensor.phi))
-    quartets = min(max(2**17 // size, 64), 2048)
+    quartets = min(max(2**17 // size // _CHAINS, 1), 32) * _CHAINS
 
     def condition(key: Array, y: Array) -> Belief:
-        normal_key, offset_key = jax.random.split(key)
+        normal_key, offset_key, chain_key = jax.random.split(key, 3)
         normals = jax.random.normal(normal_key, (count, quartets, d), y.dtype)
-        proposal = Proposal(sensor, decode, (count, d), frame(y))
-        particles = proposal.particles(offset_key, jnp.concatenate([normals, -normals], 1))
-        x = decode_all(decode, particles.latents)
-        return Cloud(prior, x, particles.log_weights + frame.log_jacobian)
+        fit = Proposal(sensor, decode, (count, d), frame(y), typical_lift(sensor, decode, normals))
+        particles = fit.particles(offset_key, jnp.concatenate([normals, -normals], 1))
+        latents, log_weights = particles.latents, particles.log_weights
+        ess = effective_size(prior, log_weights)
+        if anneals:
+            collapsed = ess < _LEAST_ESS
 
-    return condition, 16 * quartets * size
+            def annealed() -> tuple[Array, Array, Array]:
+                chains = anneal(chain_key, fit, normals[:, :_CHAINS], _STEPS)
+                copies = latents.shape[1] // _CHAINS
+                repeated = (jnp.repeat(a, copies, 1) for a in (chains.latents, chains.log_weights))
+                new = *repeated, effective_size(prior, chains.log_weights)
+                return select(collapsed, new, (latents, log_weights, ess))
 
+            kept = latents, log_weights, ess
+            latents, log_weights, ess = jax.lax.cond(
+                in_whole_batch(~collapsed), lambda: kept, annealed
+            )
+        x = decode_all(decode, latents)
+        extra = {"annealed": collapsed} if anneals else {}
+        return Cloud(
+            prior, x, log_weights, sensor.log_peak(y) + frame.log_jacobian, ess=ess, **extra
+        )
 
-def draws_of_each(key: Array, prior: Prior, draws: int) -> Array:
-    """Independent signals (K, draws, n)."""
-    count = len(prior.weights)
-    x = prior.sample_components(key, jnp.repeat(jnp.arange(count), draws))
-    return x.reshape(count, draws, -1)
+    # Beyond the size of a cache, a chunk only makes more observations wait for the slowest.
+    return condition, max(16 * quartets * size, 2**22 if anneals else 0)
 
 
 def prior_draws(channel: Channel, prior: Prior, target: str) -> Conditioner:
@@ -80,9 +106,12 @@ def prior_draws(channel: Channel, prior: Prior, target: str) -> Conditioner:
     draws = max(min(2**22 // size, 2**15 // len(prior.weights)), 256)
 
     def condition(key: Array, y: Array) -> Belief:
-        x = draws_of_each(key, prior, draws)
+        x = prior.sample_each(key, draws)
         poison = jnp.where(sensor.is_possible(sensor.unfloored_means(x)), 0, jnp.nan)
         log_likelihoods = sensor.log_likelihood(frame(y), sensor.means(x))
-        return Cloud(prior, x, log_likelihoods + frame.log_jacobian + poison)
+        ess = effective_size(prior, log_likelihoods)
+        return Cloud(
+            prior, x, log_likelihoods + poison, sensor.log_peak(y) + frame.log_jacobian, ess=ess
+        )
 
     return condition, 4 * draws * size

@@ -5,9 +5,9 @@ which needs only m×m solves; across them it is the prior. Those other direction
 measurements, so each particle's centre moves to undo that: a shear, which keeps volume.
 """
 
+import math
 from collections.abc import Callable
-from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +22,17 @@ Decoder = Callable[[Array], Array]
 _MAX_STEPS = 24
 _SETTLED = 0.1  # nats gained by a step
 _STEP_LENGTHS = (0.0, 1.0, 0.5, 0.2, 0.03)
-# This share of the particles is spread wider, because a Poisson posterior has one heavy tail.
-_WIDE_SHARE = 0.2
+# Student's t, because a Poisson posterior has one heavy tail and the fit is only approximate.
+_FREEDOM = 8
 
 
 class Particles(NamedTuple):
-    """For each component, S mirrored pairs: all first halves, then all second halves."""
+    """Weighted latents of each component; the weights average to its evidence."""
 
-    latents: Array  # (K, 2S, d)
-    means: Array  # (K, 2S, m)
-    log_likelihoods: Array  # (K, 2S)
-    log_weights: Array  # (K, 2S): likelihood × prior / proposal
+    latents: Array  # (K, S, d)
+    means: Array  # (K, S, m)
+    log_likelihoods: Array  # (K, S)
+    log_weights: Array  # (K, S): likelihood × prior / proposal
 
 
 def inner(a: Array, b: Array, axis: int = -1) -> Array:
@@ -45,12 +45,26 @@ def decode_all(decode: Decoder, latents: Array) -> Array:
     return jax.vmap(decode, 1, 1)(latents)
 
 
+def typical_lift(sensor: Sensor, decode: Decoder, normals: Array) -> Array:
+    """How much the uninformed latents raise an intensity on average, (K, n), from `normals`.
+
+    A mode in many dimensions is darker than a typical draw, so the fit is made to lifted signals.
+    """
+    share = max(1 - len(sensor.phi) / normals.shape[-1], 0) ** 0.5
+    x = decode_all(decode, jnp.pad(share * normals, ((0, 0), (1, 0), (0, 0))))
+    if sensor.offset is None:
+        return jnp.ones_like(x[:, 0])
+    return jnp.where(x[:, 0] > 0, jnp.clip(x[:, 1:].mean(1) / x[:, 0], 1, 4), 1)
+
+
 class Proposal:
     """Built inside compiled code, for one `y` and latents of `shape` (K, d)."""
 
-    def __init__(self, sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array) -> None:
+    def __init__(
+        self, sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array, lift: Any = 1.0
+    ) -> None:
         self.sensor, self.decode, self.y = sensor, decode, y
-        self.mode, self.fitted, slopes = self._search(shape)
+        self.mode, self.fitted, slopes, self.gram = self._search(shape, lambda z: lift * decode(z))
         self.is_square = shape[1] <= len(y)
         identity = jnp.eye(min(shape[1], len(y)), dtype=y.dtype)
         if self.is_square:
@@ -62,7 +76,6 @@ class Proposal:
         self.factor = factorize(_regularised(reduced.mT @ weighted))
         self.gain = weighted @ self.factor.precision
         self.centre = inner(self.basis, self.mode[:, None])[:, None]
-        self.width = 1 + 1.5 / len(identity) ** 0.5
 
     def _curvature(self, means: Array) -> Array:
         """In the natural parameter. The secant to y lets one step cross orders of magnitude."""
@@ -74,15 +87,15 @@ class Proposal:
     def _means(self, latents: Array) -> Array:
         return self.sensor.means(decode_all(self.decode, latents))
 
-    def _search(self, shape: tuple[int, int]) -> tuple[Array, Array, Array]:
-        """A point near the mode, its mean measurements, and their natural slopes (K, m, d)."""
+    def _search(self, shape: tuple[int, int], decode: Decoder) -> tuple[Array, ...]:
+        """A point near the mode, its mean measurements, their natural slopes and the curvature."""
         sensor, y = self.sensor, self.y
         lengths = jnp.array(_STEP_LENGTHS, y.dtype)[:, None]
         rows = jnp.broadcast_to(sensor.phi, (shape[0], *sensor.phi.shape))
 
         def step(state: tuple) -> tuple:
             count, _, z, _ = state
-            x, pull = jax.vjp(self.decode, z)
+            x, pull = jax.vjp(decode, z)
             means, slopes = sensor.means(x), jax.vmap(pull, 1, 1)(rows)[0]
             slopes = slopes if sensor.offset is None else slopes / means[..., None]
             root = jnp.sqrt(self._curvature(means))
@@ -92,29 +105,31 @@ class Proposal:
             solved = inner(whitener, inner(whitener, residual[:, None])[..., None], -2)
             move = inner(slopes, (root * solved)[..., None], 1) - z
             trials = z[:, None] + lengths * jnp.nan_to_num(move)[:, None]
-            scores = sensor.log_likelihood(y, self._means(trials)) - (trials**2).sum(-1) / 2
+            scores = sensor.log_likelihood(y, sensor.means(decode_all(decode, trials)))
+            scores -= (trials**2).sum(-1) / 2
             scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
             best, gains = scores.argmax(1), scores.max(1) - scores[:, 0]
             # A component that is hopelessly behind need not settle.
             behind = scores.max() - scores.max(1)
             moving = (gains > _SETTLED + 0.02 * jnp.maximum(behind - 10, 0)).any()
             moved = jnp.take_along_axis(trials, best[:, None, None], 1)[:, 0]
-            return count + 1, moving, moved, (z, means, slopes)
+            return count + 1, moving, moved, (z, means, slopes, gram)
 
-        z = jnp.zeros(shape, y.dtype)
-        fit = z, jnp.zeros(rows.shape[:2], y.dtype), jnp.zeros((*rows.shape[:2], shape[1]), y.dtype)
-        state = jax.lax.while_loop(lambda s: s[1] & (s[0] < _MAX_STEPS), step, (0, True, z, fit))
+        (count, d), m = shape, len(y)
+        z, *fit = (jnp.zeros((count, *s), y.dtype) for s in [(d,), (d,), (m,), (m, d), (m, m)])
+        state = jax.lax.while_loop(
+            lambda s: s[1] & (s[0] < _MAX_STEPS), step, (0, True, z, (*fit,))
+        )
         return state[3]
 
     def particles(self, key: Array, normals: Array, given: Array | None = None) -> Particles:
-        """Pairs whose uninformed directions come from standard `normals` (K, S, d).
+        """Mirrored pairs, first halves first, that keep the uninformed part of `normals` (K, S, d).
 
         Where `given` (K, S) is true, the first of the pair is that row of `normals` itself.
         """
         rank = self.basis.shape[1]
-        fresh = jax.random.normal(key, (*normals.shape[:2], rank + 1), normals.dtype)
-        is_wide = fresh[..., :1] < NormalDist().inv_cdf(_WIDE_SHARE)
-        offsets = fresh[..., 1:] * jnp.where(is_wide, self.width, 1)
+        fresh = jax.random.normal(key, (*normals.shape[:2], rank + _FREEDOM), normals.dtype)
+        offsets = fresh[..., :rank] * jax.lax.rsqrt((fresh[..., rank:] ** 2).mean(-1))[..., None]
         along = normals @ self.basis.mT
         across = normals - along @ self.basis
         centres = self.centre
@@ -123,16 +138,18 @@ class Proposal:
             centres -= jnp.nan_to_num(self.sensor.contrast(bent, self.fitted[:, None])) @ self.gain
         if given is not None:
             # A direction that the basis dropped moves nothing, so a spare normal stands for it.
-            along += jnp.where(self.basis.any(-1)[:, None], 0, fresh[..., 1:])
+            along += jnp.where(self.basis.any(-1)[:, None], 0, fresh[..., :rank])
             offsets = jnp.where(given[..., None], (along - centres) @ self.factor.root, offsets)
         steps = offsets @ self.factor.whitener
         along = jnp.concatenate([centres + steps, centres - steps], 1)
         latents = jnp.tile(across, (1, 2, 1)) + along @ self.basis
         means = self._means(latents)
         log_likelihoods = self.sensor.log_likelihood(self.y, means)
-        squares = (offsets**2).sum(-1) / 2
-        wide = jnp.log(_WIDE_SHARE / self.width**rank) - squares / self.width**2
-        density = jnp.logaddexp(jnp.log1p(-_WIDE_SHARE) - squares, wide)
+        power = (_FREEDOM + rank) / 2
+        constant = (
+            math.lgamma(power) - math.lgamma(_FREEDOM / 2) - rank * math.log(_FREEDOM / 2) / 2
+        )
+        density = constant - power * jnp.log1p((offsets**2).sum(-1) / _FREEDOM)
         density += self.factor.half_logdet[:, None]
         log_weights = log_likelihoods - (along**2).sum(-1) / 2 - jnp.tile(density, 2)
         return Particles(latents, means, log_likelihoods, log_weights)

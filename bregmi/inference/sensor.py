@@ -1,5 +1,6 @@
 """Either channel in one form: an affine map to the mean of independent measurements."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -37,10 +38,18 @@ class Sensor(NamedTuple):
         return ((means > -jnp.inf if self.offset is None else means >= 0) & (means < jnp.inf)).all()
 
     def log_likelihood(self, y: Array, means: Array) -> Array:
-        """log p(y | means), summed over the last axis."""
+        """log p(y | means) less `log_peak(y)`, summed over the last axis."""
         if self.offset is None:
-            return -((y - means) ** 2 + jnp.log(2 * jnp.pi)).sum(-1) / 2
-        return poisson_log_likelihood(y, means).sum(-1)
+            return -((y - means) ** 2).sum(-1) / 2
+        origin = jnp.maximum(y, 1)
+        deviance = Poisson.divergence(means - origin, self.contrast(means, origin), origin)
+        return -jnp.where(y > 0, deviance, means).sum(-1)
+
+    def log_peak(self, y: Array) -> Array:
+        """log p(y | means = y)."""
+        if self.offset is None:
+            return jnp.asarray(-len(y) / 2 * math.log(2 * math.pi), y.dtype)
+        return poisson_log_likelihood(y, y).sum(-1)
 
     def contrast(self, means: Array, origin: Array) -> Array:
         """The natural parameter at `means` less that at `origin`."""

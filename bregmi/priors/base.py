@@ -69,6 +69,12 @@ class Prior(Pytree):
 
         return map_rows(draw, (components, normals), shape[0] * self.dimension, None)
 
+    def sample_each(self, key: Array, draws: int) -> Array:
+        """Independent signals from every component, (K, draws, n)."""
+        count = len(self.weights)
+        x = self.sample_components(key, jnp.repeat(jnp.arange(count), draws))
+        return x.reshape(count, draws, -1)
+
     def held(self, hold: Callable[[Any], Any]) -> Self:
         """A copy with `hold` applied to the parameters that draws are not differentiable in."""
         if self.latent_dimension is not None:

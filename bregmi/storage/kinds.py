@@ -27,7 +27,7 @@ from bregmi.information import Estimate
 from bregmi.online import Experiment, OnlineSimulation
 from bregmi.online.log import Log
 from bregmi.optimize.result import DIVERGED, Checkpoint, Design, History, Run
-from bregmi.priors import Discrete, GaussianMixture, LogNormalMixture
+from bregmi.priors import Discrete, GammaTopics, GaussianMixture, LogNormalMixture
 
 MAX_BATCH = 2**14
 
@@ -151,6 +151,7 @@ def kinds() -> dict[str, Kind]:
         "Discrete": _model(Discrete, "weights", 1),
         "GaussianMixture": _model(GaussianMixture, "weights", 1),
         "LogNormalMixture": _model(LogNormalMixture, "weights", 1),
+        "GammaTopics": _model(GammaTopics, "weights", 1),
         "LowRank": _model(LowRank, "factors", 3),
         "GaussianChannel": _model(GaussianChannel, "phi", 2),
         "PoissonChannel": _model(PoissonChannel, "phi", 2),

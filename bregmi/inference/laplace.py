@@ -1,0 +1,146 @@
+"""A Laplace fit to each component (Wang et al., eq 50 and 51), on a numpyro model.
+
+The evidence integrates the likelihood against the prior; the printed eq 51 has the posterior there.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.channels import Channel
+from bregmi.core import checks
+from bregmi.core.factor import Factor, factorize
+from bregmi.core.numerics import epsilon, select, symmetric
+from bregmi.core.sampling import categorical_quantile, uniforms
+from bregmi.inference.belief import Belief, Conditioner
+from bregmi.inference.importance import Cloud, latent_shape
+from bregmi.inference.proposal import Decoder, Proposal, decode_all, inner
+from bregmi.inference.sensor import Sensor, sensor_of
+from bregmi.priors import LogNormalMixture, Prior
+
+_MAX_STEPS, _MAX_LATENTS = 60, 4096
+_STEP_LENGTHS = (1.0, 0.5, 0.1, 2.0, 0.0)
+_TOLERANCE = 1e-4  # nats that a Newton step could still gain
+_PAIRS = 512
+
+
+def model(sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array) -> None:
+    """Each component's latent normals, and the likelihood of `y` under each."""
+    import numpyro
+
+    normal = numpyro.distributions.Normal(jnp.zeros(shape, y.dtype)).to_event(1)
+    with numpyro.plate("components", shape[0]):
+        latents = jnp.asarray(numpyro.sample("latents", normal))
+        numpyro.factor("y", sensor.log_likelihood(y, sensor.means(decode(latents))))
+
+
+class _Search(NamedTuple):
+    count: Array
+    following: Array
+    damping: Array
+    mode: Array
+    log_joint: Array
+    factor: Factor
+    definite: Array
+    converged: Array
+
+
+def _find_modes(
+    key: Array, sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array
+) -> _Search:
+    """Newton's method, damped wherever the curvature is not positive definite."""
+    from numpyro.infer.util import compute_log_probs
+
+    def log_joint(z: Array) -> Array:
+        sites = compute_log_probs(model, (sensor, decode, shape, y), {}, {"latents": z}, False)[0]
+        return sites["latents"] + sites["y"]
+
+    identity = jnp.eye(shape[1], dtype=y.dtype)
+    lengths = jnp.array(_STEP_LENGTHS, y.dtype)[:, None]
+
+    def step(state: _Search) -> _Search:
+        z = state.following
+        slope, bend = jax.linearize(jax.grad(lambda z: log_joint(z).sum()), z)
+        curvature = -symmetric(jax.vmap(bend, 1, 1)(jnp.broadcast_to(identity, (*shape, shape[1]))))
+        factor = factorize(curvature + state.damping[:, None, None] * identity)
+        usable = jnp.isfinite(factor.half_logdet)
+        white = inner(factor.whitener, slope[:, None])
+        move = jnp.where(usable[:, None], inner(factor.whitener, white[..., None], 1), 0)
+        trials = z[:, None] + lengths * move[:, None]
+        scores = jnp.nan_to_num(jax.vmap(log_joint, 1, 1)(trials), nan=-jnp.inf)
+        definite = usable & (state.damping == 0)
+        left = (white**2).sum(-1) / 2
+        converged = definite & (left < _TOLERANCE + 8 * epsilon(y) * jnp.abs(scores[:, -1]))
+        eased = jnp.where(state.damping > 0.05, state.damping / 4, 0)
+        damping = jnp.where(usable, eased, jnp.maximum(3 * state.damping, 0.25))
+        following = jnp.take_along_axis(trials, scores.argmax(1)[:, None, None], 1)[:, 0]
+        factor = jax.vmap(select)(usable, factor, state.factor)
+        return _Search(
+            state.count + 1, following, damping, z, scores[:, -1], factor, definite, converged
+        )
+
+    # A symmetric start would stay on the ridge where a saddle lies, so it is nudged off.
+    start = Proposal(sensor, decode, shape, y).mode + 0.02 * jax.random.normal(key, shape, y.dtype)
+    zeros, no = jnp.zeros(shape[0], y.dtype), jnp.zeros(shape[0], bool)
+    unit = jnp.broadcast_to(identity, (*shape, shape[1]))
+    first = _Search(jnp.array(0), start, zeros, start, zeros, Factor(unit, unit, zeros), no, no)
+    return jax.lax.while_loop(lambda s: ~s.converged.all() & (s.count < _MAX_STEPS), step, first)
+
+
+class _Laplace(Cloud):
+    """Moments come from mirrored draws, except a log-normal mean, which has a formula."""
+
+    def __init__(
+        self, key: Array, prior: Prior, decode: Decoder, fit: _Search, shift: Array
+    ) -> None:
+        self.decode, self.fit = decode, fit
+        count, d = fit.mode.shape
+        normals = jax.random.normal(key, (count, _PAIRS, d), fit.mode.dtype)
+        x = self._signals(jnp.concatenate([normals, -normals], 1))
+        evidence = fit.log_joint + d / 2 * jnp.log(2 * jnp.pi) - fit.factor.half_logdet
+        unused = prior.weights == 0
+        super().__init__(
+            prior,
+            x,
+            jnp.broadcast_to(evidence[:, None], x.shape[:2]),
+            shift,
+            converged=(fit.converged | unused).all(),
+            positive_definite=(fit.definite | unused).all(),
+        )
+        if isinstance(prior, LogNormalMixture):
+            peak, push = jax.linearize(decode, fit.mode)
+            spread = jax.vmap(push, 1, 1)(fit.factor.whitener) / jnp.maximum(peak, 1e-30)[:, None]
+            self.means = peak * jnp.exp((spread**2).sum(1) / 2)
+        else:
+            self.means = x.mean(1)
+
+    def _signals(self, normals: Array) -> Array:
+        return decode_all(self.decode, self.fit.mode[:, None] + normals @ self.fit.factor.whitener)
+
+    def mean(self, mask: Array | None = None) -> Array:
+        log_joint = self.log_joint[:, 0]
+        kept = log_joint if mask is None else jnp.where(mask, log_joint, -jnp.inf)
+        return jax.nn.softmax(kept) @ self.means
+
+    def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
+        pick_key, normal_key = jax.random.split(key)
+        (count, d), dtype = self.fit.mode.shape, self.fit.mode.dtype
+        u = uniforms(pick_key, (num_samples,), dtype)
+        component = categorical_quantile(u, jnp.cumsum(self.component_probs))
+        x = self._signals(jax.random.normal(normal_key, (count, num_samples, d), dtype))
+        return x[component, jnp.arange(num_samples)], component
+
+
+def laplace(channel: Channel, prior: Prior, target: str) -> Conditioner:
+    sensor, frame = sensor_of(channel, target)
+    decode, (count, d) = prior.decoder(), latent_shape(prior)
+    checks.as_count("for a Laplace fit, the prior's latent dimension", d, high=_MAX_LATENTS)
+
+    def condition(key: Array, y: Array) -> Belief:
+        search_key, draw_key = jax.random.split(key)
+        fit = _find_modes(search_key, sensor, decode, (count, d), frame(y))
+        return _Laplace(draw_key, prior, decode, fit, sensor.log_peak(y) + frame.log_jacobian)
+
+    return condition, 8 * count * (d + _PAIRS) * max(d, prior.dimension)

@@ -1,0 +1,54 @@
+"""Gamma variables on a grid: quadrature nodes, and quantiles that are differentiable in the shape."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.core.numerics import log1p_minus
+
+_CELLS, _KNOTS, _REACH = 1024, 512, 6.0
+
+
+def log_nodes(shape: Array, spread: Array, count: int) -> tuple[Array, Array]:
+    """Offsets δ of log g from a peak of width `spread`, and their spacings, both (..., count).
+
+    The density of log g falls only as exp(shape δ) to the left, so the nodes widen on that side.
+    """
+    shape, spread = (jax.lax.stop_gradient(each)[..., None] for each in (shape, spread))
+    # A narrow peak stands so far above that tail that the tail can be dropped.
+    reach = jnp.where(spread < 0.02, 4, jnp.maximum(20 / (shape * spread), 4))
+    first = -3 - jnp.log(reach)
+    step = (_REACH - first) / count
+    v = first + (jnp.arange(count, dtype=spread.dtype) + 0.5) * step
+    stretch = jnp.exp(-3 - v)
+    return spread * (v - stretch), spread * step * (1 + stretch)
+
+
+def log_density_change(shape: Array, peak: Array, offsets: Array) -> Array:
+    """The log-density of log g, for g ~ Gamma(shape, 1), at `peak` exp(δ) less that at `peak`."""
+    return peak * log1p_minus(jnp.expm1(offsets), offsets) + (shape - peak) * offsets
+
+
+def quantile_table(shape: Array) -> Array:
+    """log g at evenly spaced normal scores, (..., knots), for g ~ Gamma(`shape`, 1)."""
+    peak = jax.lax.stop_gradient(shape + 1)
+    offsets, spacings = log_nodes(shape, jax.lax.rsqrt(peak), _CELLS)
+    masses = jax.nn.softmax(
+        log_density_change(shape[..., None], peak[..., None], offsets) + jnp.log(spacings)
+    )
+    below = jnp.cumsum(masses, -1) - masses / 2
+    above = jax.lax.cumsum(masses, masses.ndim - 1, reverse=True) - masses / 2
+    tails = jax.scipy.special.ndtri(jnp.maximum(jnp.where(below < above, below, above), 1e-14))
+    scores = jnp.where(below < above, tails, -tails)
+    knots = jnp.linspace(-_REACH, _REACH, _KNOTS, dtype=scores.dtype)
+    interpolate = jnp.vectorize(lambda xp, fp: jnp.interp(knots, xp, fp), signature="(c),(c)->(k)")
+    return interpolate(scores, offsets) + jnp.log(peak)[..., None]
+
+
+def log_gamma_at(table: Array, normals: Array) -> Array:
+    """log g for standard `normals`, to whose shape the table's leading axes broadcast."""
+    position = (normals + _REACH) * ((_KNOTS - 1) / (2 * _REACH))
+    knot = jnp.clip(jnp.floor(position), 0, _KNOTS - 2).astype(jnp.int32)
+    index = knot + _KNOTS * jnp.arange(table.size // _KNOTS).reshape(table.shape[:-1])
+    left, right = table.ravel()[index], table.ravel()[index + 1]
+    return jnp.minimum(left + (position - knot) * (right - left), 70)
