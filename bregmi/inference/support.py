@@ -48,6 +48,8 @@ def choose_method(
     if serving:
         names = ", ".join(dict.fromkeys(repr(each.name) for each in serving))
         raise ValueError(f"method={name!r} does not serve {pair}; use {names}")
+    if isinstance(channel, GaussianChannel):
+        raise ValueError(f"{pair} is not supported: a complex problem needs Gaussians or atoms")
     raise ValueError(
         f"{pair} is not supported: Poisson rates need real signals that are not negative"
     )
@@ -61,7 +63,7 @@ def raise_if_nan(result: Array, channel: Channel) -> None:
     if isinstance(channel, PoissonChannel):
         raise ValueError(
             "the rates phi @ x + dark_current must be finite and not negative; check the prior for "
-            f"negative atoms, or for values too large for {channel.phi.dtype}"
+            f"negative signals, or for values too large for {channel.phi.dtype}"
         )
     raise ValueError(
         "noise_cov is zero, or too small beside the signal, in some direction of the output. With "

@@ -47,7 +47,7 @@ def bias(gap: Array) -> Array:
 
 
 class SharedAtoms:
-    """Draws from the prior, (K, S, n), as atoms for all observations, with a check of their bias."""
+    """Prior draws, (K, S, n), as atoms for all observations, with a check of their bias."""
 
     def __init__(self, key: Array, setting: Setting, draw: Callable[[Any], Array]) -> None:
         def means_of(sensor: Sensor, parameters: Any) -> tuple[Array, Array]:

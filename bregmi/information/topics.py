@@ -98,7 +98,7 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
 
 
 def _within(given: Lengths, light: Array, scores: Array) -> tuple[Array, ...]:
-    """What y says about g in each component, and its slopes in the shape, light and dark current."""
+    """What y says about g in each component, and its slopes in shape, light and dark."""
     logs = given.changes - given.log_mean_change[:, None]
     # Where the nodes also cover the prior, a second-order form keeps small information exact.
     masses = jnp.exp(given.log_prior)

@@ -1,4 +1,4 @@
-"""Gamma variables on a grid: quadrature nodes, and quantiles that are differentiable in the shape."""
+"""Gamma variables on a grid: quadrature nodes, and quantiles differentiable in the shape."""
 
 import jax
 import jax.numpy as jnp
