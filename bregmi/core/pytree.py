@@ -9,7 +9,7 @@ import jax
 T = TypeVar("T", bound="Pytree")
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that is part of the tree's structure instead of a leaf."""
     return dataclasses.field(default=default, metadata={"static": True})
 

@@ -1,6 +1,7 @@
 """The matrices of estimation error that the papers' Gaussian gradients are written in."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,7 @@ def _mmse(
     def chunk(number: Array) -> Array:
         draw_key, belief_key = jax.random.split(jax.random.fold_in(key, number))
         draws = simulate(draw_key, channel, prior, num_samples=size)
-        truth = draws.nuisance if target == "nuisance" else draws.x
+        truth: Any = draws.nuisance if target == "nuisance" else draws.x
         errors = jax.vmap(error)(jax.random.split(belief_key, size), draws.y, truth, draws.labels)
         return errors.T @ errors.conj() / (size * chunks)
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from bregmi.channels import GaussianChannel
 from bregmi.core import covariance
-from bregmi.core.checks import DEFINITENESS_TOLERANCE
+from bregmi.core.checks import DEFINITENESS_TOLERANCE, as_count
 from bregmi.core.factor import Factor, factorize, rough_whitener
 from bregmi.core.numerics import adjoint, all_finite, common_dtype, diagonals
 from bregmi.priors import Discrete, GaussianMixture
@@ -57,6 +57,9 @@ def project(channel: GaussianChannel, source: Source, interference: Source | Non
     phi, noise_cov = channel.phi.astype(dtype), channel.noise_matrix.astype(dtype)
     m, n = phi.shape
     sources = [source] if interference is None else [source, interference]
+    pairs = len(source.weights) * (1 if interference is None else len(interference.weights))
+    if not (isinstance(source, Discrete) and pairs == len(source.weights)):
+        as_count("signal components × noise components × m²", pairs * m * m, high=2**28)
     gaussians = [each for each in sources if isinstance(each, GaussianMixture)]
     # Centring comes first, because an offset would round away the differences between means.
     centres = [jax.lax.stop_gradient(each.weights @ locations(each)) for each in sources]

@@ -25,8 +25,8 @@ class Estimate(Pytree):
     lower: Array
     upper: Array
     ess: Array | None = None
-    method: str = static("")
-    num_samples: int = static(0)
+    method: str = static(default="")
+    num_samples: int = static(default=0)
 
     @property
     def resolved(self) -> Array:

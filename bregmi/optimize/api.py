@@ -124,7 +124,7 @@ def _parameterize(channel: Any, prior: Prior, params: Any, constraint: Any) -> t
     if prior is not None:
         check_problem(channel, prior)
     if constraint is None:
-        phi = channel.phi if checks.is_traced(channel.phi) else np.asarray(channel.phi)
+        phi: Any = channel.phi if checks.is_traced(channel.phi) else np.asarray(channel.phi)
         total = (abs(phi) ** 2).sum()
         rule = "not be all zero, as its energy is kept; start from a random matrix"
         checks.require("phi", total, lambda value: value > 0, rule)

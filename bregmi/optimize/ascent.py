@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from bregmi.information import Estimate
 from bregmi.optimize.problem import Problem
 from bregmi.optimize.result import DIVERGED, FINISHED, UNSTABLE, History, Run
 
-Optimizer = optax.GradientTransformation | None
+Optimizer: TypeAlias = optax.GradientTransformation | None
 
 # Steps in one compiled call, at most. Between calls the bar moves and interrupts are seen.
 BLOCK = 128
@@ -99,7 +99,7 @@ def start(
         worst = jnp.array(-jnp.inf, float)
         return Run(first, state, first, first, worst, jnp.array(False), spare)
 
-    noise = structure.unflatten([normals(*each) for each in enumerate(leaves)])
+    noise = jax.tree.unflatten(structure, [normals(*each) for each in enumerate(leaves)])
     runs = _over_restarts(begin, jnp.arange(restarts) == 0, noise)
     # Strong types, as the loop returns them, or its second call would compile again.
     runs = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), runs)
@@ -131,7 +131,8 @@ def _step(
     descent = jax.tree.map(lambda leaf: -leaf.conj(), gradient)
     if problem.project.steps and any(leaf.dtype.kind in "fc" for leaf in run.optimizer):
         descent = _feasible_part(problem.project, params, descent)
-    state = jax.tree.structure(jax.eval_shape(optimizer.init, params)).unflatten(run.optimizer)
+    layout = jax.tree.structure(jax.eval_shape(optimizer.init, params))
+    state = jax.tree.unflatten(layout, run.optimizer)
 
     def loss(trial: Any) -> Array:
         return -problem.objective(problem.project(trial), key)[0]

@@ -109,7 +109,7 @@ def _held_out_ridge(
     """A variance to add to each feature.
 
     Features of comparable range share one value, so that a rotation such as the DCT changes
-    little. Any other is taken to have its own unit, and gets one in proportion to its range squared.
+    little. Any other has its own unit, and gets one in proportion to its range squared.
 
     Held-out likelihood finds the ridge that suits a typical direction. A design seeks out the
     directions that were fitted worst, so the ridge is then raised by the features per row.
