@@ -8,6 +8,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 _LOG_SHARPNESS = np.linspace(-5, 1, 49)
+# Sets the regularisation, whose own option has different names across scikit-learn's versions.
+_ROW_WEIGHT = 0.03
 
 
 class GroupClassifier:
@@ -33,8 +35,9 @@ class GroupClassifier:
         with warnings.catch_warnings():
             # Stopping early is harmless here: it only regularises.
             warnings.simplefilter("ignore", ConvergenceWarning)
-            model = LogisticRegression(C=0.03, max_iter=60, tol=3e-4)
-            model.fit((features @ whitener).astype(np.float32), labels)
+            model = LogisticRegression(max_iter=60, tol=3e-4)
+            weights = np.full(len(labels), _ROW_WEIGHT)
+            model.fit((features @ whitener).astype(np.float32), labels, weights)
         # With two classes, scikit-learn keeps only the second one's scores.
         missing = len(self.log_prior) - len(model.coef_)
         self.slopes = np.pad(whitener @ model.coef_.T, ((0, 0), (missing, 0)))
