@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from numpyro.distributions import Gamma
 
 import bregmi as bm
 from bregmi.core.pytree import Pytree, unchecked_replace
@@ -189,6 +190,12 @@ def test_what_would_not_open_whole_is_not_saved(path, obj, message):
     with pytest.raises(ValueError, match=message):
         bm.save(path, obj)
     assert not list(path.parent.iterdir())
+
+
+def test_a_numpyro_mixture_is_refused(path):
+    prior = bm.Mixture([1], [Gamma(jnp.ones(2)).to_event(1)])
+    with pytest.raises(ValueError, match="type Mixture, which files cannot hold"):
+        bm.save(path, prior)
 
 
 def test_mistaken_calls(path):
