@@ -231,3 +231,29 @@ CONFLICT = [bm.constraints.box(0, 0.1), bm.constraints.energy(9)]
 def test_bad_input_names_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_complex_mixture_is_measured_where_the_surviving_component_varies():
+    # After the first row, the other component's weight is exactly zero.
+    prior = bm.GaussianMixture([0.5, 0.5], [[-50, 0, 0], [50, 0, 0]], [[1, 9, 1], [1, 1, 9]])
+    experiment = bm.Experiment(bm.GaussianChannel([[1j, 0, 0]], 0.1), prior, capacity=2)
+    for y, axis in ((-50j, 1), (50j, 2)):
+        row = experiment.update([1j, 0, 0], y).propose(KEY)
+        assert abs(row[0, axis]) > 0.99
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        bm.GammaTopics([0.5, 0.5], [[0.7, 0.2, 0.1], [0.1, 0.2, 0.7]], 2, 0.2),
+        bm.LogNormalMixture([0.5, 0.5], [[2, 1, 0], [0, 1, 2]], [0.2, 0.2]),
+    ],
+    ids=["topics", "lognormal"],
+)
+def test_unused_rows_leave_a_continuous_posterior_alone(prior):
+    belief = bm.Experiment(COUNTER, prior, capacity=3).update([1, 0, 0], 3).posterior(KEY)
+    x, classes = map(np.asarray, prior.sample(KEY, 100_000))
+    likelihoods = stats.poisson.pmf(3, x[:, 0] + 0.2)
+    # Both sides sample, with standard errors under 0.005.
+    assert abs(belief.log_evidence - np.log(likelihoods.mean())) < 0.02
+    assert abs(belief.class_probs[1] - np.average(classes, weights=likelihoods)) < 0.02
