@@ -55,7 +55,7 @@ def average(
     dimension: int,
     width: int,
     dtype: Any,
-    repeat: Array | int = 1,
+    repeat: Array | None = None,
 ) -> tuple[Array, Any]:
     """Average `integrand(u, weight) -> (series, sums)` over the unit cube.
 
@@ -68,6 +68,7 @@ def average(
     It has no reverse-mode derivative: return gradients among the `sums`, for `closed_form`.
     """
     points, replicates = plan.per_replicate, plan.replicates
+    copies = 1 if repeat is None else repeat
     devices = 1 if plan.mesh is None else plan.mesh.size
     chunks = -(-points // (devices * max(chunk_size(width) // replicates, 1)))
     size = -(-points // (devices * chunks))
@@ -76,8 +77,8 @@ def average(
 
     def chunk(number: Array) -> tuple[Array, Any]:
         index = (number * size + jnp.arange(size))[:, None]
-        point = index // repeat
-        strata = (point.astype(dtype) + unit_interval(shifts[:1], dtype)) * repeat / points
+        point = index // copies
+        strata = (point.astype(dtype) + unit_interval(shifts[:1], dtype)) * copies / points
         lattice = point.astype(jnp.uint32) * steps + shifts[1:]
         folded = jnp.where(lattice >> 31, ~(lattice << 1), lattice << 1)  # makes it periodic
         u = jnp.concatenate([jnp.minimum(strata, 1), unit_interval(folded, dtype)])

@@ -149,7 +149,7 @@ def _overlap(
     mixture: Components,
     factor: Factor,
     anchored: bool,
-    repeat: Array | int = 1,
+    repeat: Array | None = None,
 ) -> Term:
     if len(mixture.covs) > 1:
         return mixture_overlap(key, plan, overlap, mixture.means, factor, repeat, anchored)

@@ -34,7 +34,7 @@ def mixture_overlap(
     overlap: Overlap,
     means: Array,
     factor: Factor,
-    repeat: Array | int,
+    repeat: Array | None,
     anchored: bool,
 ) -> Term:
     """I(G; Y) for components with these means and factored covariances."""

@@ -4,6 +4,7 @@ Every mixture rule reduces to this. Each draw is averaged over its posterior, so
 never overlap add no variance. Arrays are (components, draws) throughout.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +51,7 @@ class Overlap:
         self.class_weights = jnp.maximum(self.by_class(self.weights), _LEAST_WEIGHT)
         self.proposal = (1 - _EVEN_SHARE) * weights + _EVEN_SHARE / len(weights)
         self.cumulative = jnp.cumsum(self.proposal)
+        self.order: Array | None = None
 
     def by_class(self, values: Array) -> Array:
         """Sum over the components of each class."""
@@ -66,7 +68,15 @@ class Overlap:
 
     def pick(self, u: Array) -> Array:
         """The components to draw from."""
-        return categorical_quantile(u, self.cumulative)
+        index = categorical_quantile(u, self.cumulative)
+        return index if self.order is None else self.order[index]
+
+    def stratified_by(self, positions: Array) -> "Overlap":
+        """The same estimate, with strata that hold components of similar `positions`."""
+        ordered = copy.copy(self)
+        ordered.order = jnp.argsort(positions)
+        ordered.cumulative = jnp.cumsum(self.proposal[ordered.order])
+        return ordered
 
     def weigh(self, log_likelihoods: Array, own: Array, draw_weights: Array) -> Weighed:
         """The posterior of draws from the components `own`."""
