@@ -91,6 +91,10 @@ def importance(channel: Channel, prior: Prior, target: str, anneals: bool = Fals
                 in_whole_batch(~collapsed), lambda: kept, annealed
             )
         x = decode_all(decode, latents)
+        possible = sensor.is_possible(
+            sensor.unfloored_means(decode_all(decode, normals[:, :_CHAINS]))
+        )
+        log_weights += jnp.where(possible, 0, jnp.nan)
         extra = {"annealed": collapsed} if anneals else {}
         return Cloud(
             prior, x, log_weights, sensor.log_peak(y) + frame.log_jacobian, ess=ess, **extra

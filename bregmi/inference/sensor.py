@@ -32,7 +32,7 @@ class Sensor(NamedTuple):
 
     def means(self, x: Array) -> Array:
         means = self.unfloored_means(x)
-        return means if self.offset is None else jnp.maximum(means, 0) + LEAST_RATE
+        return means if self.offset is None else jnp.where(means < 0, 0, means) + LEAST_RATE
 
     def is_possible(self, means: Array) -> Array:
         return ((means > -jnp.inf if self.offset is None else means >= 0) & (means < jnp.inf)).all()

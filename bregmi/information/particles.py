@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.draws import Plan, average
-from bregmi.core.numerics import unfused
+from bregmi.core.numerics import epsilon, unfused
 from bregmi.core.sampling import normal_quantile, poisson_quantile, uniforms
 from bregmi.inference.annealing import anneal
 from bregmi.inference.proposal import Particles, Proposal, decode_all, inner, typical_lift
@@ -81,6 +81,7 @@ class SharedAtoms:
         gap = leave_out_gap(overlap, kept, without, own, self.setting.signal)
         share = overlap.weights[own] * jnp.exp(-jax.nn.logsumexp(kept, 0, overlap.weights[:, None]))
         ratio = (overlap.weights / overlap.proposal)[own]
+        gap *= jnp.abs((ratio * gap).mean()) > 16 * epsilon(gap)  # else it is only rounding
         return (ratio * gap).mean(), (ratio * bias(gap)).mean(), (ratio * share).mean()
 
     def run(self, key: Array, plan: Plan) -> tuple[Array, Any]:

@@ -1,5 +1,6 @@
 """What every prior has: weighted components, each with a class."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -37,9 +38,21 @@ class Prior(Pytree):
     def __init__(
         self, weights: Any, labels: Any = None, num_classes: int | None = None, **fields: Any
     ) -> None:
-        """Check the weights and labels, and store a subclass's `fields` as they are."""
+        """Check the weights and labels, and store a subclass's `fields` as JAX arrays."""
         self._set_components(weights, labels, num_classes)
-        self._set(**fields)
+        declared = [f for f in dataclasses.fields(self) if f.name not in vars(self)]  # type: ignore[arg-type]
+        if set(fields) != (names := {field.name for field in declared}):
+            raise ValueError(f"{type(self).__name__} needs exactly the fields {sorted(names)}")
+        for field in declared:
+            value = fields[field.name]
+            if not field.metadata.get("static"):
+                value = jax.tree.map(jnp.asarray, value, is_leaf=lambda x: isinstance(x, list))
+            self._set(**{field.name: value})
+
+    def __init_subclass__(cls) -> None:
+        # Inherit the constructor, where a dataclass would get one that checks nothing.
+        cls.__init__ = cls.__init__  # type: ignore[method-assign]
+        super().__init_subclass__()
 
     @property
     def dimension(self) -> int:
@@ -79,7 +92,7 @@ class Prior(Pytree):
         """A copy with `hold` applied to the parameters that draws are not differentiable in."""
         if self.latent_dimension is not None:
             return self
-        return unchecked_replace(hold(self), weights=self.weights)
+        return unchecked_replace(hold(unchecked_replace(self, weights=None)), weights=self.weights)
 
     @property
     def given_labels(self) -> Array | None:
