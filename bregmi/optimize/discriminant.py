@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 from bregmi.optimize.log_loss import Model, Rows, ascend, padded
 
 _MAX_ROWS = 2**16
-_ALL_AXES = 512
+_ALL_AXES, _FEW_AXES = 512, 128
 _COMPONENTS = 3
 _MAX_RESTARTS = 24
 _FIRST_RIDGE = 0.5  # of the variance within classes
@@ -34,6 +34,30 @@ def class_means(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return members @ x / np.maximum(members.sum(1), 1)[:, None]
 
 
+def _search_space(seed: int, x: np.ndarray, classes: np.ndarray, m: int) -> np.ndarray:
+    """Orthonormal columns: every principal axis, or the leading ones and the discriminants beyond.
+
+    The discriminants leave out the first fifth of the rows, which will judge the ridge.
+    """
+    rows, n = x.shape
+    count = min(classes.max() + 1, 32)
+    means = class_means(x[rows // 5 :], classes[rows // 5 :])
+    if n <= _ALL_AXES:
+        axes, leading = principal_axes(seed, x, n), _FEW_AXES - count
+        variances = ((x[:2048] @ axes) ** 2).mean(0)
+        is_short = variances[leading:].sum() < 0.1 * variances.sum()
+        if n <= _FEW_AXES or rows < 8 * n or m > leading or not is_short:
+            return axes
+        spread = variances + 1e-3 * variances[leading] + 1e-300
+        axes, means = axes[:, :leading], (means @ axes / spread)[:, leading:] @ axes[:, leading:].T
+    else:
+        axes = principal_axes(seed, x, max(m, min(rows, 2 * _FEW_AXES - count)))
+        if axes.shape[1] >= rows:
+            return axes
+    beyond = np.linalg.svd(means - means @ axes @ axes.T, full_matrices=False)[2][:count]
+    return np.linalg.qr(np.hstack([axes, beyond.T]))[0]
+
+
 class _Search:
     """One problem in the basis of its principal axes, scaled to unit variance within classes."""
 
@@ -41,13 +65,7 @@ class _Search:
         self.rng, self.m = np.random.default_rng(seed), m
         order = self.rng.permutation(len(x))[:_MAX_ROWS]
         x, self.classes = x[order], classes[order]
-        n = x.shape[1]
-        self.axes = principal_axes(seed, x, n if n <= _ALL_AXES else max(m, min(len(x), 192)))
-        if self.axes.shape[1] < min(n, len(x)):
-            # Classes can differ along directions of little variance.
-            between = class_means(x, self.classes)
-            between = principal_axes(seed, between, min(len(between), 64, n - self.axes.shape[1]))
-            self.axes = np.linalg.qr(np.hstack([self.axes, between]))[0]
+        n, self.axes = x.shape[1], _search_space(seed, x, self.classes, m)
         x = x @ self.axes
         self.unit = np.sqrt(within_variance(x, self.classes) * x.shape[1] / n)
         self.x = x / self.unit
