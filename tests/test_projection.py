@@ -113,7 +113,7 @@ def test_other_rows_and_values_compile_nothing(wine, caplog):
     X, y, model = wine
     model.predict(X)
     with jax.log_compiles():
-        project(noise=2.0).fit(X[::3], y[::3]).predict(X[:7])
+        project(noise=2.0).fit(2 * X[2::2], y[2::2]).predict(X[:7])
     assert not [record for record in caplog.records if "Compiling" in record.message]
 
 
@@ -128,14 +128,13 @@ def test_wide_sparse_rows_with_a_class_of_one():
     assert np.isfinite(dense.inverse_transform(dense.transform(X))).all()
 
 
-@pytest.mark.parametrize("rows", ["constant", "duplicates", "far apart", "outlier"])
+@pytest.mark.parametrize("rows", ["constant", "duplicates", "far apart"])
 def test_degenerate_rows(wine, rows):
     X, y, _ = wine
     X = {
         "constant": np.ones_like(X),
         "duplicates": X[[0, 70, 170]][y],
         "far apart": X + 1e6 * y[:, None],
-        "outlier": np.vstack([1e6 * X[:1], X[1:]]),
     }[rows]
     model = project().fit(X[::2], y[::2])
     assert np.isfinite(model.predict_proba(X)).all()

@@ -171,7 +171,7 @@ def _numbers(grid: Grid, names: list[str], chosen: list[int], decimal: str | Non
         fault = f"{cell[:40]!r} is not a finite number" if cell else "the cell is empty"
         if is_number(cell) and np.isnan(X[row, column]):
             fault += f" with the decimal {decimal} that the table uses"
-        elif np.isnan(X[:, column]).all():
+        elif np.isnan(X[:, column]).mean() > 0.5:
             fault += "; name a column of text with --label or --drop"
         raise ValueError(f"line {grid.lines[row]}, column {name!r}: {fault}")
     return X

@@ -119,7 +119,7 @@ class _Search:
         return losses[losses.mean(1).argmin()]
 
     def choose_ridge(self, steps: int) -> float:
-        """Walk down, or else up, for as long as held-out rows clearly gain."""
+        """Walk down until held-out rows clearly lose, or else up while they clearly gain."""
         count = len(self.x)
         size = min(count // 5, 2000)
         if size < 2:
@@ -137,13 +137,18 @@ class _Search:
                 parts.append(self.held_out_losses(model, held))
             return np.concatenate(parts)
 
+        # Far below the noise, or the variance of a typical axis, a ridge no longer matters.
+        lowest = max(min(np.median(self.variances), 1) / 16, self.noise / 4, 1e-6)
         best, least = _FIRST_RIDGE, losses(_FIRST_RIDGE)
         for ratio in (1 / _RATIO, _RATIO):
-            while 1e-5 < best < 100:
-                gain = least - (trial := losses(best * ratio))
-                if not gain.mean() > max(gain.std() / len(gain) ** 0.5, 1e-3):
+            ridge = best
+            while lowest < ridge * ratio if ratio < 1 else ridge == best < 100:
+                ridge *= ratio
+                trial = losses(ridge)
+                if clearly_less(trial, least):
+                    best, least = ridge, trial
+                elif clearly_less(least, trial):
                     break
-                best, least = best * ratio, trial
             if best != _FIRST_RIDGE:
                 break
         return best
@@ -167,6 +172,12 @@ class _Search:
             trials.sort(key=lambda trial: trial[1])
             models, length = [model for model, _ in trials[: -(-len(trials) // 3)]], 2 * length
         return self.train(models[0], everything, ridge, steps)[0].phi[: len(directions), : self.m]
+
+
+def clearly_less(losses: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the mean of `losses` is the lower by over a standard error, on the same rows."""
+    gain = others - losses
+    return gain.mean() > max(gain.std() / len(gain) ** 0.5, 1e-3)
 
 
 def within_variance(x: np.ndarray, classes: np.ndarray) -> float:

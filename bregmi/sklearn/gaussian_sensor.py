@@ -1,13 +1,10 @@
 """Designs for the Gaussian channel, from rows of data."""
 
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.linalg
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 
 from bregmi import constraints
 from bregmi.channels import GaussianChannel
@@ -21,11 +18,11 @@ from bregmi.optimize.discriminant import (
     within_variance,
 )
 from bregmi.priors import GaussianMixture
+from bregmi.sklearn.clusters import decoding_ridge, find_clusters, fit_clusters
 from bregmi.sklearn.sensor import Sensor, Task
 
 # A noiseless instrument has no finite information, so it gets this share of the data's variance.
 _LEAST_NOISE = 1e-4
-_MAX_FULL_ENTRIES = 2**25
 _SPREADS = (1e-15, 1e15)  # float32 must hold their squares
 
 
@@ -39,7 +36,7 @@ def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: 
     x /= scale
     level = within_variance(x, task.classes)
     added = 0.0 if noise is None else noise / scale[0] ** 2
-    ridge = None if ridge is None else ridge * level
+    chooses_ridge, ridge = ridge is None, None if ridge is None else ridge * level
     if task.method == "information":
         steps = task.steps or int(np.clip(2 * len(x), 400, 1500))
         phi, ridge = discriminant_rows(
@@ -48,7 +45,10 @@ def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: 
     else:
         phi, ridge = _plain_rows(task, x), 1e-3 * level if ridge is None else ridge
     whitener = _whitener(x @ phi.T, task.classes, added + max(ridge, 1e-6 * level))
-    prior = _fit_to_output(task, x, x @ (whitener @ phi).T, mixture, ridge)
+    clusters = find_clusters(task, x @ (whitener @ phi).T, mixture)
+    if chooses_ridge:
+        ridge = decoding_ridge(task, x @ phi.T, clusters, added, ridge)
+    prior = fit_clusters(task, x, clusters, ridge)
     if noise is None:
         phi, noise = whitener @ phi / scale, _LEAST_NOISE
     phi = _signed(phi)
@@ -157,34 +157,3 @@ def _whitener(y: np.ndarray, classes: np.ndarray, noise: float) -> np.ndarray:
     means = class_means(y, classes)[classes]
     within = (y - means).T @ (y - means) / len(y) + noise * np.eye(y.shape[1])
     return scipy.linalg.eigh(means.T @ means / len(y), within)[1][:, ::-1].T
-
-
-def _fit_to_output(
-    task: Task, x: np.ndarray, y: np.ndarray, mixture: int, ridge: float
-) -> GaussianMixture:
-    """A Gaussian for each cluster that a class forms in the measurements `y`."""
-    assert task.classes is not None
-    clusters = np.zeros(len(x), int)
-    for label in range(task.classes.max() + 1):
-        members = task.classes == label
-        clusters[members] = label * mixture
-        if (count := min(mixture, members.sum() // (4 * task.m + 8))) > 1:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ConvergenceWarning)  # duplicate rows
-                clusters[members] += KMeans(count, random_state=task.seed).fit(y[members]).labels_
-    used, clusters, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
-    # Each cluster borrows a few residuals from all, so that even one row has a spread.
-    means, n = class_means(x, clusters), x.shape[1]
-    owners = np.repeat(np.arange(len(used)), min(task.m + 1, 32))
-    donors = np.random.default_rng(task.seed).integers(len(x), size=len(owners))
-    borrowed = x[donors] - means[clusters[donors]]
-    prior = GaussianMixture.fit(
-        task.key,
-        np.vstack([x, means[owners] + borrowed, means[owners] - borrowed]),
-        np.concatenate([clusters, owners, owners]),
-        components=1,
-        covariance="full" if len(used) * n * n <= _MAX_FULL_ENTRIES else "low_rank",
-        regularization=ridge,
-    )
-    labels = GaussianMixture(sizes / len(x), means[:, :1], np.ones(len(used)), used // mixture)
-    return unchecked_replace(labels, means=prior.means, covs=prior.covs)
