@@ -178,6 +178,19 @@ def test_photon_filters(digits):
     np.testing.assert_allclose(probs, weights @ np.eye(10)[y], atol=2e-4)
 
 
+def test_unknown_brightness_reads_the_shape_alone(tmp_path):
+    rng = np.random.default_rng(0)
+    y = np.arange(80) % 2
+    shapes = np.array([[4, 2, 1], [1, 2, 4]])[y] * rng.uniform(0.9, 1.1, (80, 3))
+    exposure = np.where(y, 3.0, 1.0)[:, None]  # misleads, as the test rows have the reverse
+    model = project(channel="poisson", photons=200, brightness="unknown", method="pca")
+    model.fit(shapes * exposure, y).save(tmp_path / "design")
+    model = InformationProjection.load(tmp_path / "design")
+    test = shapes * (4 - exposure)
+    assert model.score(test, y) == 1
+    np.testing.assert_allclose(model.inverse_transform(model.transform(test)), test, rtol=0.25)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -11,6 +11,8 @@ from bregmi.optimize.log_loss import Model, Rows, ascend, padded
 _MAX_ROWS = 2**16
 _ALL_AXES, _FEW_AXES = 512, 128
 _COMPONENTS = 3
+_COMPARED_CLASSES = 16
+_SPREAD = 0.25  # the weight of unequal covariances, beside unequal means, in a start
 _MAX_RESTARTS = 24
 _FIRST_RIDGE = 0.5  # of the variance within classes
 _RATIO = 4.0  # between the variances that are tried
@@ -77,22 +79,23 @@ class _Search:
         """The variance that is added in every direction."""
         return max(self.noise + ridge, 1e-6)
 
-    def scatter(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Covariances of the `kept` rows: in all, and within classes."""
+    def directions(self, kept: np.ndarray, ridge: float) -> np.ndarray:
+        """Where the classes' means, and then their covariances, differ most, at unit spread."""
         x, classes = self.x[kept], self.classes[kept]
-        means = class_means(x, classes)
-        total = x.T @ x / len(x)
-        return total, total - (means.T * np.bincount(classes)) @ means / len(x)
-
-    def directions(self, scatter: tuple[np.ndarray, np.ndarray], ridge: float) -> np.ndarray:
-        """Fisher's discriminants and then principal directions, each of unit spread in a class."""
-        total, within = scatter
-        d = len(total)
-        count = min(d, max(self.m, min(self.classes.max(), 4 * self.m)))
-        # A little of `total` orders the directions that no class mean reaches.
-        between = total - within + 1e-3 * total @ total / max(self.variances.max(), 1)
+        means, sizes, d = class_means(x, classes), np.bincount(classes), x.shape[1]
+        residuals = x - means[classes]
+        within = residuals.T @ residuals / len(x)
         noisy = within + self.added(ridge) * np.eye(d)
-        return scipy.linalg.eigh(between, noisy, subset_by_index=(d - count, d - 1))[1][:, ::-1]
+        contrast = (means.T * sizes) @ means / len(x)
+        precision = np.linalg.inv(noisy)
+        for label in np.argsort(-sizes)[: min(_COMPARED_CLASSES, np.count_nonzero(sizes))]:
+            own = residuals[classes == label]
+            gap = own.T @ own / len(own) - within
+            # Few rows for each axis give a gap by chance alone.
+            weight = _SPREAD * len(own) / len(x) * len(own) / (len(own) + 4 * d)
+            contrast += weight * gap @ precision @ gap
+        count = min(d, max(self.m, min(len(sizes), 4 * self.m)))
+        return scipy.linalg.eigh(contrast, noisy, subset_by_index=(d - count, d - 1))[1][:, ::-1]
 
     def start(self, phi: np.ndarray, kept: np.ndarray) -> Model:
         """Components halfway between each class's mean and some of its rows."""
@@ -127,12 +130,12 @@ class _Search:
         folds = []
         for number in range(int(np.clip(400 // size, 1, 3))):
             held, kept = np.split(np.roll(np.arange(count), -number * size), [size])
-            folds.append((held, kept, self.scatter(kept)))
+            folds.append((held, kept))
 
         def losses(ridge: float) -> np.ndarray:
             parts = []
-            for held, kept, scatter in folds:
-                start = self.start(self.directions(scatter, ridge)[:, : self.m], kept)
+            for held, kept in folds:
+                start = self.start(self.directions(kept, ridge)[:, : self.m], kept)
                 model = self.train(start, kept, ridge, steps)[0]
                 parts.append(self.held_out_losses(model, held))
             return np.concatenate(parts)
@@ -159,7 +162,7 @@ class _Search:
         Local optima are ways to arrange many classes in few dimensions, so that sets their number.
         """
         everything = np.arange(len(self.x))
-        directions = self.directions(self.scatter(everything), ridge)
+        directions = self.directions(everything, ridge)
         count = directions.shape[1]
         mixes = [np.eye(count, self.m)]
         for _ in range(min(round(((self.classes.max() + 1) / self.m) ** 2), _MAX_RESTARTS) - 1):

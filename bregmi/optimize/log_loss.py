@@ -17,7 +17,7 @@ from bregmi.core.numerics import compiled
 BATCH = 128
 _NOISE_ROWS = 4096
 _FULL_COVARIANCES = 16  # with more measurements than this, those of q are diagonal
-_RATES = (0.04, 0.008)  # for Φ, and for q
+_RATES = (0.04, 0.015)  # for Φ, and for q
 # Late in an ascent, q is mixed with a constant, so that hopeless rows stop pulling at Φ. Any
 # earlier, a whole class that starts out wrong would be given up.
 _FLOOR = 0.1

@@ -3,20 +3,19 @@
 import numpy as np
 from scipy.spatial.distance import cdist
 
-import bregmi.priors
 from bregmi import constraints
 from bregmi.channels import PoissonChannel
 from bregmi.optimize import design
 from bregmi.optimize.discriminant import principal_axes
 from bregmi.optimize.log_loss import bucket, padded
-from bregmi.priors import Discrete, Prior
+from bregmi.priors import Discrete, GammaTopics, Prior
 from bregmi.sklearn.sensor import Sensor, Task
 
 _DESIGN_ATOMS = 1024
 _DECODER_ATOMS = 16384
 _BRIGHTNESS_SHAPE = 2.0  # nine rows in ten get from a sixth of the mean light to 2.4 times it
 _NEIGHBOURS = 5
-_OVERLAP = 1.0
+_OVERLAP = 0.5  # squared standard deviations to those neighbours, in each measurement
 
 
 def photon_sensor(task: Task, photons: float | None, dark_current: float, known: bool) -> Sensor:
@@ -30,43 +29,52 @@ def photon_sensor(task: Task, photons: float | None, dark_current: float, known:
     light = gain * (task.X[order] if known else task.X[order] / totals[order, None] * totals.mean())
     classes = None if task.classes is None else task.classes[order]
 
-    def prior_of(count: int, dimming: float = 1.0, pad: bool = False) -> Prior:
-        atoms = dimming * light[:count]
-        size = bucket(len(atoms), 64) if pad else len(atoms)
-        weights, labels, num_classes = padded(np.full(len(atoms), 1 / len(atoms)), size), None, None
-        if task.classes is not None and classes is not None:
-            labels, num_classes = np.resize(classes[:count], size), int(task.classes.max()) + 1
-        atoms = np.resize(atoms, (size, atoms.shape[1]))
-        if known:
-            return Discrete(weights, atoms, labels, num_classes)
-        mean = atoms[0].sum()
-        shape, rate = _BRIGHTNESS_SHAPE, _BRIGHTNESS_SHAPE / mean
-        return bregmi.priors.GammaTopics(weights, atoms / mean, shape, rate, labels, num_classes)
-
     phi = _random_rows(task) if task.method == "random" else _principal_rows(task, light)
     if task.method == "information":
-        phi = 0.8 * phi + 0.2 * _random_rows(task)
-        dimming = _dimming(light[:_DESIGN_ATOMS] @ phi.T + dark_current)
-        result = design(
-            task.key,
-            PoissonChannel(phi, dimming * dark_current),
-            prior_of(_DESIGN_ATOMS, dimming, pad=True),
-            target="signal" if classes is None else "class",
-            constraint=constraints.photon_budget(),
-            steps=task.steps or 200,
-            num_samples=256,
-            progress=False,
-        )
-        phi = np.asarray(result.channel.phi, float)
-    channel = PoissonChannel(phi, dark_current)
-    return Sensor(phi, channel, prior_of(_DECODER_ATOMS), np.zeros(phi.shape[1]), gain)
+        atoms = light[:_DESIGN_ATOMS]
+        if not known:
+            # One brightness for each atom designs as well as the whole law, and far sooner.
+            rng = np.random.default_rng(task.seed)
+            atoms = atoms * rng.gamma(_BRIGHTNESS_SHAPE, 1 / _BRIGHTNESS_SHAPE, (len(atoms), 1))
+        phi = _design(task, 0.8 * phi + 0.2 * _random_rows(task), atoms, classes, dark_current)
+    weights, mean = np.full(len(light), 1 / len(light)), gain * totals.mean()
+    count = None if task.classes is None else int(task.classes.max()) + 1
+    prior: Prior
+    if known:
+        prior = Discrete(weights, light, classes, count)
+    else:
+        law = _BRIGHTNESS_SHAPE, _BRIGHTNESS_SHAPE / mean
+        prior = GammaTopics(weights, light / mean, *law, classes, count)
+    return Sensor(phi, PoissonChannel(phi, dark_current), prior, np.zeros(phi.shape[1]), gain)
+
+
+def _design(
+    task: Task, start: np.ndarray, atoms: np.ndarray, classes: np.ndarray | None, dark: float
+) -> np.ndarray:
+    dimming, count = _dimming(atoms @ start.T + dark), len(atoms)
+    repeated = np.arange(bucket(count, 64)) % count  # the repeats have no weight
+    weights = padded(np.full(count, 1 / count), len(repeated))
+    prior = Discrete(
+        weights, dimming * atoms[repeated], None if classes is None else classes[repeated]
+    )
+    result = design(
+        task.key,
+        PoissonChannel(start, dimming * dark),
+        prior,
+        target="signal" if classes is None else "class",
+        constraint=constraints.photon_budget(),
+        steps=task.steps or 200,
+        num_samples=256,
+        progress=False,
+    )
+    return np.asarray(result.channel.phi, float)
 
 
 def _stratified_order(task: Task) -> np.ndarray:
     """Rows in a random order, any long start of which holds every class in proportion."""
     order = np.random.default_rng(task.seed).permutation(len(task.X))
     if task.classes is None:
-        return order
+        return order[:_DECODER_ATOMS]
     order = order[np.argsort(task.classes[order], kind="stable")]
     places = np.concatenate([np.arange(size) / size for size in np.bincount(task.classes)])
     return order[np.argsort(places, kind="stable")][:_DECODER_ATOMS]
