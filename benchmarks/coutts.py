@@ -4,7 +4,6 @@ Run `python benchmarks/coutts.py`. The paper averages over 100 runs; `--repeats 
 """
 
 import argparse
-import itertools
 from pathlib import Path
 
 import jax
@@ -18,6 +17,7 @@ from timing import table
 import bregmi as bm
 
 METHODS = {"exact": "exact gradient", "gu_goodman": "Gu–Goodman gradient"}
+ZERO_MEAN = {"gu_goodman_zero_mean": "Gu–Goodman, zero-mean variant"}
 # Weights are data to `design`, so the three objectives share one compilation.
 OBJECTIVES = {
     "I(X;Y) − I(N;Y)": usps.PRIVATE,
@@ -49,7 +49,7 @@ def by_iteration(curves, title):
         for objective, source, style in lines:
             label = f"{'XN'[source]}, maximising {objective}" if panel == 0 else None
             axes.plot(curves[objective][:, 2 * panel + source], style, label=label)
-        axes.set(xlabel="iteration", ylabel=labels[panel], ylim=[(0.15, 1), (0.1, 0.55)][panel])
+        axes.set(xlabel="iteration", ylabel=labels[panel], ylim=[(0.15, 1), (0.25, 0.55)][panel])
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle(title)
     return figure
@@ -96,51 +96,62 @@ def by_measurements(errors):
     return figure
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5, help="random starts to average over")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "images")
-    arguments = parser.parse_args()
-    seeds = range(arguments.repeats)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    training, test = usps.load(dct=True)
+def mean_scores(prior, test, channels):
     held_out = usps.pairs(np.random.default_rng(0), test, 2000)
-    fitted = {
-        c: usps.fit(jax.random.key(0), training, components=c, **usps.PAPER_FIT) for c in COMPONENTS
-    }
+    return np.mean([usps.scores(prior, held_out, channel) for channel in channels], 0)
 
-    def save(number, figure):
-        figure.savefig(arguments.out / f"coutts_{number}.png", dpi=90)
 
-    def mean_scores(prior, channels):
-        return np.mean([usps.scores(prior, held_out, channel) for channel in channels], 0)
+def fit(training, components):
+    return usps.fit(jax.random.key(0), training, components=components, **usps.PAPER_FIT)
 
-    rows, prior = [], fitted[3][0]
-    for number, (method, title) in enumerate(METHODS.items(), 1):
+
+def iterations(training, test, seeds):
+    """Figures 1 to 3 by number, and the table of final scores."""
+    sources, figures, rows = fit(training, 3), {}, []
+    for method, title in (METHODS | ZERO_MEAN).items():
         curves = {}
         for name, target in OBJECTIVES.items():
-            results = [run(seed, fitted[3], test, 8, method, target, watch=True) for seed in seeds]
+            results = [run(seed, sources, test, 8, method, target, watch=True) for seed in seeds]
             curves[name] = np.mean([result.history.monitor for result in results], 0)
-            final = mean_scores(prior, [result.channel for result in results])
+            final = mean_scores(sources[0], test, [result.channel for result in results])
             rows.append([title, name, *(f"{score:.3f}" for score in final)])
             if method == "exact" and target is usps.PRIVATE:
-                save(3, reconstructions(results[0].channel, prior, test))
-        save(number, by_iteration(curves, title))
-    print(table(["m = 8", "objective", *usps.SCORES], rows), end="\n\n", flush=True)
+                figures[3] = reconstructions(results[0].channel, sources[0], test)
+        if method in METHODS:
+            figures[list(METHODS).index(method) + 1] = by_iteration(curves, title)
+    return figures, table(["m = 8", "objective", *usps.SCORES], rows)
 
-    errors = {}
-    for components, method in itertools.product(COMPONENTS, [*METHODS, None]):
-        sources = fitted[components]
-        errors[components, method] = [
-            mean_scores(sources[0], [run(seed, sources, test, m, method) for seed in seeds])[2]
-            for m in MEASUREMENTS
-        ]
-    save(4, by_measurements(errors))
-    rows = [
-        [c, METHODS.get(method, "random Φ"), *(f"{e:.3f}" for e in row)]
-        for (c, method), row in errors.items()
-    ]
-    print(table(["components", "error for X", *(f"m = {m}" for m in MEASUREMENTS)], rows))
+
+def measurements(training, test, seeds):
+    """Figure 4 by number, and its table."""
+    errors, rows = {}, []
+    for components in COMPONENTS:
+        sources = fit(training, components)
+        for method in [*METHODS, None]:
+            designs = (
+                [run(seed, sources, test, m, method) for seed in seeds] for m in MEASUREMENTS
+            )
+            row = errors[components, method] = [
+                mean_scores(sources[0], test, d)[2] for d in designs
+            ]
+            rows.append([components, METHODS.get(method, "random Φ"), *(f"{e:.3f}" for e in row)])
+    header = ["components", "error for X", *(f"m = {m}" for m in MEASUREMENTS)]
+    return {4: by_measurements(errors)}, table(header, rows)
+
+
+def main():
+    parts = {"1-3": iterations, "4": measurements}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5, help="random starts to average over")
+    parser.add_argument("--figures", choices=parts, nargs="+", default=parts)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "images")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.figures:
+        figures, scores = parts[name](*usps.load(dct=True), range(arguments.repeats))
+        print(scores, end="\n\n", flush=True)
+        for number, figure in figures.items():
+            figure.savefig(arguments.out / f"coutts_{number}.png", dpi=90, bbox_inches="tight")
 
 
 if __name__ == "__main__":

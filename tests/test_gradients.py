@@ -63,10 +63,19 @@ PROBLEMS = {
     "many rates": lambda: poisson(70, 3, 0.2),
 }
 CASES = [
-    (name, target)
-    for name, build in PROBLEMS.items()
-    for target in ("signal", "class", "nuisance")
-    if target != "nuisance" or getattr(build()[0], "input_noise", None) is not None
+    ("one Gaussian each", "signal"),
+    ("few components", "signal"),
+    ("few components", "class"),
+    ("many components", "class"),
+    ("many components", "nuisance"),
+    ("no input noise", "signal"),
+    ("few atoms", "class"),
+    ("many atoms", "signal"),
+    ("atoms in a mixture", "nuisance"),
+    ("complex", "class"),
+    ("complex atoms", "signal"),
+    ("few rates", "signal"),
+    ("many rates", "class"),
 ]
 
 

@@ -101,6 +101,19 @@ def test_relative_entropy_at_any_scale(p, q, expected):
     assert_allclose(bm.relative_entropy(KEY, gaussian(*p), gaussian(*q)), expected, rtol=3e-3)
 
 
+def test_relative_entropy_of_widely_separated_clusters():
+    p = bm.GaussianMixture([0.5, 0.5], [[-1e5], [1e5]], [1.0, 1.0])
+    expected = (np.log(4) + 1 / 4 - 1) / 2
+    assert_allclose(bm.relative_entropy(KEY, p, p.replace(covs=[4.0, 4.0])), expected, rtol=3e-3)
+
+
+def test_relative_entropy_of_log_normals():
+    p, q = (bm.LogNormalMixture([1.0], [[mean, 0]], [np.eye(2)]) for mean in (0, 2))
+    assert_allclose(bm.relative_entropy(KEY, p, q), 2, rtol=3e-3)
+    with pytest.raises(ValueError, match="unless both are log-normal"):
+        bm.relative_entropy(KEY, p, q.logarithm)
+
+
 def test_relative_entropy_of_atoms():
     p, q = bm.Discrete(WEIGHTS, ATOMS[:, None]), softmax([0.0, 1.0, -1.0])
     assert_allclose(

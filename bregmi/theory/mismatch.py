@@ -14,7 +14,7 @@ from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import common_dtype, common_precision, compiled, diagonals, epsilon
 from bregmi.core.sampling import categorical_quantile, normal_quantile
 from bregmi.inference.projection import Components, Source, locations
-from bregmi.priors import Discrete, GaussianMixture
+from bregmi.priors import Discrete, GaussianMixture, LogNormalMixture, Prior
 
 MAX_FEATURES = 1024
 # The integrand is smooth in log γ and decays at both ends, so the trapezoid rule converges fast.
@@ -22,24 +22,29 @@ _STEP = 0.75
 _LEAST_SNR = 1e-3  # divided by n, which bounds the largest variance
 
 
-def relative_entropy(key: Array, p: Source, q: Source, *, num_samples: int = 2**17) -> Array:
+def relative_entropy(key: Array, p: Prior, q: Prior, *, num_samples: int = 2**17) -> Array:
     """D(p ‖ q) in nats: ½ ∫ E_p ‖E_p[X|Y] − E_q[X|Y]‖² dγ, where Y = √γ X + N.
 
-    The result is infinite where p puts mass on a set that q does not. Detail finer than about 1%
-    of a component's spread, or 0.1% of a feature's, counts as such a set in float32.
+    The result is infinite where p puts mass on a set that q does not. In float32, a component that
+    is under 1% as wide in some oblique direction as along the features counts as singular.
 
     Args:
-        p, q: real `GaussianMixture` or `Discrete` priors with the same features, at most 1,024.
+        p, q: real `GaussianMixture` or `Discrete` priors, or two `LogNormalMixture` ones, with the
+            same features, at most 1,024.
         num_samples: draws in total, shared among the values of γ.
     """
+    if isinstance(p, LogNormalMixture) and isinstance(q, LogNormalMixture):
+        p, q = p.logarithm, q.logarithm  # an invertible map keeps the divergence
     for name, prior in (("p", p), ("q", q)):
         if not isinstance(prior, GaussianMixture | Discrete) or common_dtype(prior).kind == "c":
-            raise ValueError(f"{name} must be a real GaussianMixture or Discrete prior")
+            raise ValueError(
+                f"{name} must be a real GaussianMixture or Discrete, unless both are log-normal"
+            )
     if p.dimension != q.dimension:
         raise ValueError(f"p has {p.dimension} features, but q has {q.dimension}")
     checks.as_count("the number of features", p.dimension, high=MAX_FEATURES)
     count = checks.as_count("num_samples", num_samples)
-    pair = no_derivative((p, q), "relative_entropy has no derivative")
+    pair: Any = no_derivative((p, q), "relative_entropy has no derivative")
     return _relative_entropy(checks.as_key(key), *pair, count)
 
 
@@ -72,7 +77,7 @@ def _relative_entropy(key: Array, p: Source, q: Source, count: int) -> Array:
     valid = p.is_valid() & q.is_valid()
     true, assumed = _standardized(*common_precision((p, q)))
     n, dtype, eps = p.dimension, true.means.dtype, epsilon(true.means)
-    snrs = np.exp(np.arange(np.log(_LEAST_SNR / n), np.log(100 / eps), _STEP))
+    snrs = np.exp(np.arange(np.log(_LEAST_SNR / n), -2 * np.log(eps), _STEP))
     plan = Plan(-(-count // len(snrs)))
     # Rare components are drawn more often: they may be the ones that q misses.
     proposal = 0.9 * true.weights + 0.1 / len(true.weights)
