@@ -79,7 +79,7 @@ def reconstructions(channel, prior, test):
 
 def by_measurements(errors):
     """Figure 4. `errors` holds the error for X at each m, by components and method."""
-    figure = Figure(figsize=(8, 3), layout="constrained")
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
     for axes, components in zip(figure.subplots(1, 3, sharey=True), COMPONENTS, strict=True):
         for method, style in zip([*METHODS, None], ["C3o-", "C0s--", "C7^:"], strict=True):
             axes.plot(
@@ -92,7 +92,8 @@ def by_measurements(errors):
             title=f"components a class: {components}", xlabel="measurements m", xticks=MEASUREMENTS
         )
     figure.axes[0].set_ylabel("reconstruction error for X")
-    figure.axes[-1].legend(frameon=False)
+    handles = figure.axes[0].get_lines()
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

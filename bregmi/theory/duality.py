@@ -15,6 +15,8 @@ from bregmi.theory.bregman import Generator, as_pair, bregman_matrix
 
 _NEWTON_STEPS = 200
 _SHORTEST_STEP = 2.0**-60
+# The point, the steps taken, whether the last one helped, and its length before damping.
+_Search = tuple[Array, Array, Array, Array]
 
 
 @precise
@@ -40,7 +42,7 @@ def _damped_newton(residual: Callable[[Array], Array], start: Array) -> Array:
     def size(vector: Array) -> Array:
         return jnp.linalg.norm(vector.ravel())
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: _Search) -> _Search:
         x, count, _, _ = state
         error, curvature = jax.linearize(residual, x)
         direction = _solve(curvature, error)

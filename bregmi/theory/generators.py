@@ -82,6 +82,7 @@ def expected_bregman(
         rule = f"not be so small that R⁻¹ magnifies the rounding of {errors.dtype}; use jax.grad"
         checks.require("noise_cov", gradient, np.isfinite, rule)
         return gradient
+    assert isinstance(channel, PoissonChannel)
     gradient = _poisson_expectation(checks.as_key(key), channel, prior, target, count, chosen)
     raise_if_nan(gradient, channel)
     return gradient

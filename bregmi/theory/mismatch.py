@@ -1,6 +1,6 @@
 """Relative entropy from mismatched estimation (Wang et al., Theorem 8)."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -44,8 +44,8 @@ def relative_entropy(key: Array, p: Prior, q: Prior, *, num_samples: int = 2**17
         raise ValueError(f"p has {p.dimension} features, but q has {q.dimension}")
     checks.as_count("the number of features", p.dimension, high=MAX_FEATURES)
     count = checks.as_count("num_samples", num_samples)
-    pair: Any = no_derivative((p, q), "relative_entropy has no derivative")
-    return _relative_entropy(checks.as_key(key), *pair, count)
+    p, q = no_derivative((p, q), "relative_entropy has no derivative")
+    return _relative_entropy(checks.as_key(key), cast(Source, p), cast(Source, q), count)
 
 
 def _standardized(p: Source, q: Source) -> list[Components]:
