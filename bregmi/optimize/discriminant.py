@@ -73,6 +73,7 @@ class _Search:
         self.x = x / self.unit
         self.variances = self.x.var(0)
         self.noise = noise / self.unit**2
+        self.components = _COMPONENTS
         self.rows = Rows.of(self.rng, self.x, self.classes)
 
     def added(self, ridge: float) -> float:
@@ -101,9 +102,9 @@ class _Search:
         """Components halfway between each class's mean and some of its rows."""
         y, classes = self.x[kept] @ phi, self.classes[kept]
         members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
-        picks = np.concatenate([self.rng.choice(each, _COMPONENTS) for each in members])
+        picks = np.concatenate([self.rng.choice(each, self.components) for each in members])
         centres = (y[picks] + class_means(y, classes)[classes[picks]]) / 2
-        return Model.of(phi, centres, classes[picks])
+        return Model.of(phi, centres, classes[picks], _COMPONENTS * len(members))
 
     def train(self, model: Model, kept: np.ndarray, ridge: float, steps: int) -> tuple:
         """The model after `steps` on the `kept` rows, which are a cyclic run, and its loss."""
@@ -154,6 +155,9 @@ class _Search:
                     break
             if best != _FIRST_RIDGE:
                 break
+        # Where one Gaussian a class does as well, it leaves the simpler arrangement.
+        self.components = 1
+        self.components = _COMPONENTS if clearly_less(least, losses(best)) else 1
         return best
 
     def race(self, ridge: float, steps: int) -> np.ndarray:

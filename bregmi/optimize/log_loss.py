@@ -60,9 +60,9 @@ class Model(NamedTuple):
     labels: Any
 
     @classmethod
-    def of(cls, phi: np.ndarray, centres: np.ndarray, labels: np.ndarray) -> "Model":
-        """q starts with unit covariances. Padding has no gradient, so it stays zero."""
-        m, count = phi.shape[1], -(-len(labels) // 16) * 16
+    def of(cls, phi: np.ndarray, centres: np.ndarray, labels: np.ndarray, room: int) -> "Model":
+        """q at unit covariances, with `room` for components. Padding gets no gradient."""
+        m, count = phi.shape[1], -(-room // 16) * 16
         m = bucket(m, 4) if m <= _FULL_COVARIANCES else m
         table = np.zeros((_statistics(np.zeros((1, m))).shape[1], count), np.float32)
         table[0] = _UNUSED
