@@ -122,8 +122,11 @@ class _Search:
         losses = np.minimum(logsumexp(logits, -1) - logsumexp(own, -1), 7)
         return losses[losses.mean(1).argmin()]
 
-    def choose_ridge(self, steps: int) -> float:
-        """Walk down until held-out rows clearly lose, or else up while they clearly gain."""
+    def regularize(self, steps: int) -> float:
+        """Set the number of components and return a ridge, both chosen on held-out rows.
+
+        The ridge walks down until those rows clearly lose, or else up while they clearly gain.
+        """
         count = len(self.x)
         size = min(count // 5, 2000)
         if size < 2:
@@ -131,13 +134,15 @@ class _Search:
         folds = []
         for number in range(int(np.clip(400 // size, 1, 3))):
             held, kept = np.split(np.roll(np.arange(count), -number * size), [size])
-            folds.append((held, kept))
+            # Every trial goes on from one design, so that local optima do not decide among them.
+            start = self.start(self.directions(kept, _FIRST_RIDGE)[:, : self.m], kept)
+            phi = self.train(start, kept, _FIRST_RIDGE, steps)[0].phi[: self.x.shape[1], : self.m]
+            folds.append((held, kept, phi))
 
         def losses(ridge: float) -> np.ndarray:
             parts = []
-            for held, kept in folds:
-                start = self.start(self.directions(kept, ridge)[:, : self.m], kept)
-                model = self.train(start, kept, ridge, steps)[0]
+            for held, kept, phi in folds:
+                model = self.train(self.start(phi, kept), kept, ridge, steps)[0]
                 parts.append(self.held_out_losses(model, held))
             return np.concatenate(parts)
 
@@ -210,6 +215,6 @@ def discriminant_rows(
         ridge: a further variance, which regularises; None chooses it on held-out rows.
     """
     search = _Search(seed, x, classes, m, noise)
-    level = search.choose_ridge(-(-steps // 4)) if ridge is None else ridge / search.unit**2
+    level = search.regularize(-(-steps // 4)) if ridge is None else ridge / search.unit**2
     rows = np.linalg.qr(search.race(level, steps))[0].T
     return rows @ search.axes.T, level * search.unit**2
