@@ -15,8 +15,8 @@ def run(options: argparse.Namespace) -> None:
     outputs = [options.output] if options.output else []
     check_outputs(outputs, (options.design, options.data), options.overwrite)
     sensor = InformationProjection.load(options.design)
-    # The reader matches columns by name, so the estimator need not.
-    features = list(vars(sensor).pop("feature_names_in_", ()))
+    if features := list(getattr(sensor, "feature_names_in_", ())):
+        del sensor.feature_names_in_  # the reader matches columns by name instead
     table = read_table(options.data, options, options.label, () if options.measured else features)
     Y = _measurements(sensor, table, features, options)
     if table.labels is not None:

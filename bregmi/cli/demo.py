@@ -30,7 +30,8 @@ def run(options: argparse.Namespace) -> None:
     held = split(labels, 0.3, seed=0)
     print(f"8x8 handwritten digits: design on {(~held).sum()}, test on {held.sum()}.")
     figure = Figure((12, 4.1))
-    for panel, (title, instrument) in zip(figure.subfigures(1, 2), _SENSORS.items(), strict=True):
+    panels = figure.subfigures(1, 2, squeeze=False)[0]
+    for panel, (title, instrument) in zip(panels, _SENSORS.items(), strict=True):
         print(f"\n{title}", flush=True)
         template = InformationProjection(random_state=0, **instrument)
         outcomes = compare(template, X, labels, held)

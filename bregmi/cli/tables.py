@@ -58,7 +58,7 @@ def _read_npz(path: Path, label: str | None) -> Table:
         with zipfile.ZipFile(path) as archive:
             _check_size(sum(member.file_size for member in archive.infolist()), MAX_NPZ_BYTES)
         with np.load(path, allow_pickle=False) as arrays:
-            for name in [label] * bool(label) + ["X"] * ("indptr" not in arrays):
+            for name in filter(None, (label, None if "indptr" in arrays else "X")):
                 if name not in arrays:
                     raise ValueError(f"it has no array {name!r}, only {_listed(arrays.files)}")
             if "X" in arrays:
@@ -93,7 +93,7 @@ def _read_csv(
     text = content.decode(options.encoding).removeprefix("\ufeff")
     if "\0" in text:
         raise UnicodeError
-    grid = read_grid(text, features or [label] * bool(label), options.header)
+    grid = read_grid(text, features or ([label] if label else []), options.header)
     if grid.skipped:
         note(f"{path}: skipped the text above the table, up to line {grid.skipped[-1]}")
     names = grid.names or [f"{i + 1}" for i in range(len(grid.rows[0]))]

@@ -49,7 +49,7 @@ class Rows(NamedTuple):
             padded(classes.astype(np.int32), count),
             rng.standard_normal((_NOISE_ROWS, width), np.float32),
         )
-        return cls(*jax.device_put(arrays), len(x))
+        return cls._make((*jax.device_put(arrays), len(x)))
 
 
 class Model(NamedTuple):

@@ -289,6 +289,7 @@ def _dense(name: str, X: Any) -> np.ndarray:
 
 
 def _check_number(name: str, value: Any, positive: bool = False) -> None:
-    if not isinstance(value, numbers.Real) or not 0 <= value < np.inf or (positive and not value):
+    number = float(value) if isinstance(value, numbers.Real) else np.nan
+    if not 0 <= number < np.inf or (positive and not number):
         rule = "above 0" if positive else "that is not negative"
         raise ValueError(f"{name} must be a finite number {rule}, but it is {value!r}")
