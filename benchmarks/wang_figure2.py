@@ -94,7 +94,7 @@ def curve(results, name, method):
 
 
 def draw(results, path):
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    figure = Figure(figsize=(10, 5), layout="constrained")
     sizes = sorted({m for _, _, m in results} - {0})
     handles = {}
     for axes, (name, title) in zip(figure.subplots(1, 2), DATA.items(), strict=True):
@@ -110,7 +110,7 @@ def draw(results, path):
         axes.set(title=title, xlabel="groups, m", ylabel="test accuracy", xscale="log")
         axes.set_xticks(sizes, map(str, sizes))
         axes.minorticks_off()
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
 
 
