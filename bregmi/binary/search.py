@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -129,7 +129,7 @@ def _search(
     # Rounding is a leaf of `build`, so ascending and scoring share one compiled program.
     limits = constraints.box(-_LOGIT_LIMIT, _LOGIT_LIMIT)
     options = options | {"prior": prior, "constraint": limits, "progress": False}
-    run = functools.partial(design, **options)
+    run: Callable[..., Design] = functools.partial(design, **options)
     rounding = build.replace(rounded=True)
     retiming = steps // 4 if isinstance(build, Micromirrors) else 0
 
