@@ -77,7 +77,7 @@ def anneal(
         )
         log_weights += jnp.abs(power_at(index + 1.5) - power) * chains.log_likelihoods
         if given is None:
-            due = (index + 1) % _RESAMPLE_EVERY == 0
+            due = ((index + 1) % _RESAMPLE_EVERY == 0) & (index + 1 < steps)
             return _resampled(pick_key, chains, log_weights, due)
         return chains, log_weights
 

@@ -85,7 +85,8 @@ def posterior(
     chosen = choose_method(METHODS, method, channel, prior, target)
     y = channel.as_measurements(y)
     query = _Query(checks.as_key(key), channel, prior, y, target, chosen, flat_mesh(mesh))
-    result = Posterior(*_evaluate(query, "summary"), query)
+    mean, class_probs, log_evidence, diagnostics = _evaluate(query, "summary")
+    result = Posterior(mean, class_probs, log_evidence, diagnostics, query)
     raise_if_nan(result.log_evidence, channel)
     return result
 

@@ -79,7 +79,7 @@ def importance(channel: Channel, prior: Prior, target: str, anneals: bool = Fals
         if anneals:
             collapsed = ess < _LEAST_ESS
 
-            def annealed() -> tuple[Array, Array, Array]:
+            def annealed() -> tuple[Array, ...]:
                 chains = anneal(chain_key, fit, normals[:, :_CHAINS], _STEPS)
                 copies = latents.shape[1] // _CHAINS
                 repeated = (jnp.repeat(a, copies, 1) for a in (chains.latents, chains.log_weights))

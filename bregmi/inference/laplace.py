@@ -37,7 +37,7 @@ def model(sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array) -> 
 
 
 class _Search(NamedTuple):
-    count: Array
+    steps: Array
     following: Array
     damping: Array
     mode: Array
@@ -78,7 +78,7 @@ def _find_modes(
         following = jnp.take_along_axis(trials, scores.argmax(1)[:, None, None], 1)[:, 0]
         factor = jax.vmap(select)(usable, factor, state.factor)
         return _Search(
-            state.count + 1, following, damping, z, scores[:, -1], factor, definite, converged
+            state.steps + 1, following, damping, z, scores[:, -1], factor, definite, converged
         )
 
     # A symmetric start would stay on the ridge where a saddle lies, so it is nudged off.
@@ -86,7 +86,7 @@ def _find_modes(
     zeros, no = jnp.zeros(shape[0], y.dtype), jnp.zeros(shape[0], bool)
     unit = jnp.broadcast_to(identity, (*shape, shape[1]))
     first = _Search(jnp.array(0), start, zeros, start, zeros, Factor(unit, unit, zeros), no, no)
-    return jax.lax.while_loop(lambda s: ~s.converged.all() & (s.count < _MAX_STEPS), step, first)
+    return jax.lax.while_loop(lambda s: ~s.converged.all() & (s.steps < _MAX_STEPS), step, first)
 
 
 class _Laplace(Cloud):

@@ -88,8 +88,8 @@ class SharedAtoms:
         overlap, sensor, _, _, signal = self.setting
         count, size, m = self.means.shape
         labels = jnp.arange(count) if overlap.labels is None else overlap.labels
-        labels = None if signal else jnp.repeat(labels, size)
-        atoms = Overlap(jnp.repeat(overlap.weights / size, size), labels, overlap.num_classes)
+        classes = None if signal else jnp.repeat(labels, size)
+        atoms = Overlap(jnp.repeat(overlap.weights / size, size), classes, overlap.num_classes)
         term = atom_overlap(key, plan, sensor.family, atoms, self.means.reshape(-1, m))
         weights, means = term.gradient
         if signal:  # Bessel's correction, as a draw's own atom is among those that explain it

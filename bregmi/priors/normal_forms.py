@@ -63,7 +63,7 @@ def _families() -> dict[Callable, tuple[Callable, Callable, Callable]]:
     def none(law: Any) -> tuple:
         return ()
 
-    families = {
+    families: dict[Any, tuple[Callable, Callable, Callable]] = {
         dist.Normal: (event, _normal, none),
         dist.Delta: (event, _delta, none),
         dist.MultivariateNormal: (event, _multivariate_normal, none),
