@@ -1,37 +1,84 @@
 """Which few linear measurements keep the most information?"""
 
 from bregmi import constraints
-from bregmi.binary import *  # noqa: F403
+from bregmi.binary import BinaryDesign, LogisticLink, Micromirrors, design_binary, design_masks
 from bregmi.channels import Channel, GaussianChannel, PoissonChannel, Simulation, simulate
 from bregmi.core.covariance import LowRank
-from bregmi.inference import *  # noqa: F403
 from bregmi.inference import Posterior, mmse_matrix, posterior
 from bregmi.information import Estimate, estimate, mutual_information
-from bregmi.online import *  # noqa: F403
+from bregmi.online import Experiment, OnlineSimulation, simulate_online
 from bregmi.optimize import Design, History, design
-from bregmi.priors import *  # noqa: F403
-from bregmi.priors import Discrete, GaussianMixture, Prior
-from bregmi.storage import *  # noqa: F403
-from bregmi.theory import *  # noqa: F403
+from bregmi.priors import (
+    Discrete,
+    GammaTopics,
+    GaussianMixture,
+    LogNormalMixture,
+    Mixture,
+    Prior,
+    to_numpyro,
+)
+from bregmi.storage import load, save
+from bregmi.theory import (
+    bregman_generator,
+    bregman_matrix,
+    bregman_risk,
+    conditional_mean,
+    curve_length,
+    dual_bregman_matrix,
+    expected_bregman,
+    information_metric,
+    legendre_conjugate,
+    local_metric,
+    mirror_descent,
+    precedes,
+    relative_entropy,
+)
 
 __all__ = [
+    "BinaryDesign",
     "Channel",
     "Design",
     "Discrete",
     "Estimate",
+    "Experiment",
+    "GammaTopics",
     "GaussianChannel",
     "GaussianMixture",
     "History",
+    "LogNormalMixture",
+    "LogisticLink",
     "LowRank",
+    "Micromirrors",
+    "Mixture",
+    "OnlineSimulation",
     "PoissonChannel",
     "Posterior",
     "Prior",
     "Simulation",
+    "bregman_generator",
+    "bregman_matrix",
+    "bregman_risk",
+    "conditional_mean",
     "constraints",
+    "curve_length",
     "design",
+    "design_binary",
+    "design_masks",
+    "dual_bregman_matrix",
     "estimate",
+    "expected_bregman",
+    "information_metric",
+    "legendre_conjugate",
+    "load",
+    "local_metric",
+    "mirror_descent",
     "mmse_matrix",
     "mutual_information",
     "posterior",
+    "precedes",
+    "relative_entropy",
+    "save",
     "simulate",
+    "simulate_online",
+    "to_numpyro",
 ]

@@ -58,7 +58,7 @@ def atom_overlap(
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         own = overlap.pick(u[0])
-        y, ratio = _draw(family, u[1:], means[own].T)
+        y, ratio = draw_measurements(family, u[1:], means[own].T)
         return kernel(y, own, weight * ratio)
 
     series, gradient = average(
@@ -67,7 +67,7 @@ def atom_overlap(
     return overlap.term(series, plan.num_samples, gradient)
 
 
-def _draw(family: Family, u: Array, means: Array) -> tuple[Array, Array | float]:
+def draw_measurements(family: Family, u: Array, means: Array) -> tuple[Array, Array | float]:
     """Measurements (m, draws) and their importance weights."""
     if family is not Poisson:
         return means + normal_quantile(u), 1.0

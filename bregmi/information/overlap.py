@@ -100,7 +100,7 @@ class Overlap:
             class_ratios = class_probs / self.class_weights[:, None]
             log_ratios = jnp.log(jnp.maximum(class_ratios, tiny(probs)))
             weights_gradient = (ratios * log_ratios[self.labels]) @ importance
-        gain = (self.class_weights[:, None] * _divergence(class_ratios, log_ratios)).sum(0)
+        gain = (self.class_weights[:, None] * ratio_divergence(class_ratios, log_ratios)).sum(0)
         series = jnp.stack([gain, surprised / evidence - gain]) * importance
         return Weighed(probs, class_probs, importance, series, weights_gradient)
 
@@ -119,7 +119,7 @@ class Overlap:
         return Term(replicates, jnp.where(saturated, unseen, 0), gradient)
 
 
-def _divergence(ratio: Array, log_ratio: Array) -> Array:
+def ratio_divergence(ratio: Array, log_ratio: Array) -> Array:
     """ρ log ρ − ρ + 1, which is second order in log ρ and so keeps small information exact."""
     t = log_ratio
     series = t * t * (1 / 2 + t * (1 / 3 + t * (1 / 8 + t / 30)))

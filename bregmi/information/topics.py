@@ -14,9 +14,9 @@ from bregmi.core.sampling import normal_quantile
 from bregmi.inference.families import Poisson, floor_rates
 from bregmi.inference.proposal import inner
 from bregmi.inference.topics import Lengths, topic_model
-from bregmi.information.atoms import _draw
+from bregmi.information.atoms import draw_measurements
 from bregmi.information.components import contrasts
-from bregmi.information.overlap import Overlap, _divergence
+from bregmi.information.overlap import Overlap, ratio_divergence
 from bregmi.information.result import Estimate, standard_error, unbiased
 from bregmi.priors import GammaTopics
 from bregmi.priors.gamma import log_gamma_at, quantile_table
@@ -61,7 +61,7 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
         normals = jnp.broadcast_to(normal_quantile(u[1])[:, None], (len(own), count))
         lengths = jnp.take_along_axis(log_gamma_at(table, normals), own[:, None], 1, mode="clip")
         rates = light[own] * jnp.exp(jnp.maximum(lengths, -40)) + dark
-        y, ratio = _draw(Poisson, u[2:], jnp.maximum(rates, 1e-30).T)
+        y, ratio = draw_measurements(Poisson, u[2:], jnp.maximum(rates, 1e-30).T)
         evidence, mean, score, *within = jax.lax.cond(
             in_whole_batch((dark == 0).all()),
             jax.vmap(lambda y: summarise(y, None), 1, 1),
@@ -105,7 +105,7 @@ def _within(given: Lengths, light: Array, scores: Array) -> tuple[Array, ...]:
     small = jnp.clip(logs, -60, 20)
     gain = inner(given.probs, logs)
     covered = (jnp.abs(masses.sum(1) - 1) < 1e-4) & (gain < 1e-2)
-    gain = jnp.where(covered, inner(masses, _divergence(jnp.exp(small), small)), gain)
+    gain = jnp.where(covered, inner(masses, ratio_divergence(jnp.exp(small), small)), gain)
     shift = light * (inner(given.probs, jnp.expm1(given.offsets)) * given.peak)[:, None]
     centred = (
         given.log_ratios - jnp.log1p(shift / given.rates)[:, None, : given.log_ratios.shape[-1]]

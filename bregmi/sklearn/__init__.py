@@ -1,4 +1,6 @@
 """Estimators in scikit-learn's conventions."""
 
-from bregmi.sklearn.keywords import *  # noqa: F403
-from bregmi.sklearn.projection import *  # noqa: F403
+from bregmi.sklearn.keywords import KeywordGroups
+from bregmi.sklearn.projection import InformationProjection
+
+__all__ = ["InformationProjection", "KeywordGroups"]
