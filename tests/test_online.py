@@ -158,6 +158,14 @@ def test_proposals_meet_the_constraint_and_split_what_is_still_possible(caplog):
     assert probs[3] > 0.99
 
 
+def test_a_start_beyond_the_bounds_does_not_stick_in_their_corner():
+    experiment = bm.Experiment(MASK.replace(phi=100 * MASK.phi), LINES)
+    for key in jax.random.split(KEY, 5):
+        assert (
+            np.ptp(np.asarray(experiment.propose(key, constraint=bm.constraints.box(0, 1)))) > 0.9
+        )
+
+
 def test_several_rows_from_posterior_draws_keep_the_energy_of_a_row():
     atoms = np.repeat(np.asarray(LINES.atoms), 50, 0)
     prior = bm.Discrete(np.full(200, 1 / 200), atoms, np.repeat(np.arange(4), 50))

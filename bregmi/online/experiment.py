@@ -10,6 +10,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from bregmi import constraints
 from bregmi.channels import Channel, PoissonChannel
 from bregmi.channels.base import MAX_ROWS
 from bregmi.core import checks
@@ -101,6 +102,8 @@ class Experiment(Pytree):
         )
         weights = target_weights(self, target)
         key, start, prior, objective = _next_problem(checks.as_key(key), self, weights, *sizes)
+        if constraint is not None:
+            start = _off_the_corner(key, start, constraints.combine(constraint))
         return design(
             key,
             start,
@@ -188,6 +191,8 @@ def _next_problem(
     """The arguments of `design` for the next round: key, start, prior and target."""
     design_key, start_key, belief_key, draw_key = jax.random.split(key, 4)
     start = _random_start(start_key, experiment.channel, rows)
+    past: Any
+    prior: Any
     past, prior, y = common_precision((_past(experiment), experiment.prior, experiment.log.y))
     if isinstance(prior, GaussianMixture) or _input_noise(past) is not None:
         objective = NextInformation.of(belief_key, past, prior, y, weights, num_atoms, num_samples)
@@ -209,3 +214,12 @@ def _random_start(key: Array, channel: Channel, rows: int) -> Channel:
     noise = jnp.abs(noise) if isinstance(channel, PoissonChannel) else noise
     gain = jnp.linalg.norm(channel.phi) / jnp.linalg.norm(noise) * (rows / len(channel.phi)) ** 0.5
     return channel.replace(phi=gain * noise)
+
+
+@compiled()
+def _off_the_corner(key: Array, start: Channel, project: Any) -> Channel:
+    """Entries clipped to one bound treat all signals alike, which can leave no gradient."""
+    clipped = project(start.phi)
+    tied = (jnp.abs(clipped) == jnp.abs(clipped).max()).sum() > 1
+    shrink = jax.random.uniform(key, clipped.shape, clipped.real.dtype, 0.5, 1)
+    return unchecked_replace(start, phi=jnp.where(tied, clipped * shrink, start.phi))

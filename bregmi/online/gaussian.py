@@ -67,7 +67,7 @@ class Predictor(Pytree):
         distances = (white * white.conj()).real.sum(-1)
         log_joint = self.log_weights - power * (self.factor.half_logdet + distances / 2)
 
-        means, cross = 0, jnp.zeros((1, 1, len(phi), len(y)), white.dtype)
+        means, cross = jnp.zeros((), white.dtype), jnp.zeros((1, 1, len(phi), len(y)), white.dtype)
         for axis, (source, own) in enumerate(zip(self.sources, self.crosses, strict=True)):
             if source is not None:
                 centred = locations(source) - source.weights @ locations(source)
