@@ -200,3 +200,11 @@ def test_a_projection_is_the_nearest_feasible_point(name, seed, exponent):
     assert holds(nearest)
     assert np.linalg.norm(phi - nearest) <= np.linalg.norm(phi - rival) + 1e-5
     np.testing.assert_allclose(project(nearest), nearest, atol=1e-4)
+
+
+def test_defaults_find_a_sparse_optimum_among_many_features():
+    n = 5000
+    prior = bm.GaussianMixture([1], np.zeros((1, n)), [np.r_[4.0, np.ones(n - 1)]])
+    start = np.random.default_rng(0).normal(size=(1, n)) / n**0.5
+    result = bm.design(KEY, bm.GaussianChannel(start, 1), prior, constraint=C.unit_rows())
+    assert abs(result.channel.phi[0, 0]) > 0.99

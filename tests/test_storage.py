@@ -16,9 +16,9 @@ from hypothesis.extra import numpy as arrays
 from numpyro.distributions import Gamma
 
 import bregmi as bm
+from bregmi.core.atomic import atomic_write
 from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.storage import archive
-from bregmi.storage.atomic import atomic_write
 from bregmi.storage.kinds import kinds
 
 KEY = jax.random.key(0)

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from bregmi.channels import Channel
+from bregmi.core.atomic import atomic_write
 from bregmi.core.pytree import Pytree
 from bregmi.information import Estimate
 
@@ -34,8 +35,6 @@ class BinaryDesign(Pytree):
 
         The file appears whole or not at all, and replaces another only with `overwrite`.
         """
-        from bregmi.storage.atomic import atomic_write  # storage imports this class
-
         table = np.asarray(self.masks)
         names = [f"x{column}" for column in range(table.shape[1])]
         formats = ["%d"] * len(names)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bregmi.cli.numbers import is_number
-from bregmi.storage.atomic import atomic_write, check_target
+from bregmi.core.atomic import atomic_write, check_target
 
 
 def check_outputs(paths: Iterable[Path], inputs: Iterable[Path | None], overwrite: bool) -> None:

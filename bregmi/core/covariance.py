@@ -134,9 +134,9 @@ _push_full.defjvp(_push_full_jvp, symbolic_zeros=True)
 def square_roots(covs: Covariances, n: int) -> tuple[Array, Array]:
     """Factors F (K, n, r) and deviations d (K, n) with Ω = F Fᴴ + diag(d²); r may be 0."""
     if isinstance(covs, LowRank):
-        return covs.factors, _root(_per_feature(covs.diagonal, len(covs.factors), n))
+        return covs.factors, jnp.sqrt(_per_feature(covs.diagonal, len(covs.factors), n))
     if covs.ndim < 3:
-        return jnp.zeros((len(covs), n, 0), covs.dtype), _root(variances(covs, n))
+        return jnp.zeros((len(covs), n, 0), covs.dtype), jnp.sqrt(variances(covs, n))
     return matrix_root(covs), jnp.zeros((len(covs), n), covs.real.dtype)
 
 

@@ -41,6 +41,7 @@ def _scale(leaf: Array) -> Array:
 def default_optimizer(steps: Array | int) -> optax.GradientTransformation:
     """Adam on a cosine schedule, with steps in proportion to each parameter's own size.
 
+    Large entries take larger steps, so that a sparse optimum is within reach in many dimensions.
     Gradients are measured against the largest seen so far, so no unit or scale matters.
     """
     adam = optax.scale_by_adam(b1=0.8, b2=0.95, eps=1e-12)
@@ -57,7 +58,9 @@ def default_optimizer(steps: Array | int) -> optax.GradientTransformation:
         directions, moments = adam.update(gradient, moments)
 
         def step(direction: Array, leaf: Array, first: Array) -> Array:
-            return (-rate * jnp.maximum(_size(leaf), first) * direction).astype(leaf.dtype)
+            return (
+                -rate * jnp.maximum(jnp.maximum(_size(leaf), first), jnp.abs(leaf) / 2) * direction
+            ).astype(leaf.dtype)
 
         return jax.tree.map(step, directions, params, start), (moments, start, largest)
 

@@ -14,7 +14,6 @@ _COMPONENTS = 3
 _COMPARED_CLASSES = 16
 _SPREAD = 0.25  # the weight of unequal covariances, beside unequal means, in a start
 _MAX_RESTARTS = 24
-_FIRST_RIDGE = 0.5  # of the variance within classes
 _RATIO = 4.0  # between the variances that are tried
 _TEMPERATURES = (0.25, 0.5, 1.0, 1.5, 2.5)
 
@@ -74,6 +73,8 @@ class _Search:
         self.variances = self.x.var(0)
         self.noise = noise / self.unit**2
         self.components = _COMPONENTS
+        # Of the variance within classes. More measurements overfit more, so they start higher.
+        self.first_ridge = float(np.clip(m / 16, 0.125, 0.5))
         self.rows = Rows.of(self.rng, self.x, self.classes)
 
     def added(self, ridge: float) -> float:
@@ -130,13 +131,15 @@ class _Search:
         count = len(self.x)
         size = min(count // 5, 2000)
         if size < 2:
-            return _FIRST_RIDGE
+            return self.first_ridge
         folds = []
         for number in range(int(np.clip(400 // size, 1, 3))):
             held, kept = np.split(np.roll(np.arange(count), -number * size), [size])
             # Every trial goes on from one design, so that local optima do not decide among them.
-            start = self.start(self.directions(kept, _FIRST_RIDGE)[:, : self.m], kept)
-            phi = self.train(start, kept, _FIRST_RIDGE, steps)[0].phi[: self.x.shape[1], : self.m]
+            start = self.start(self.directions(kept, self.first_ridge)[:, : self.m], kept)
+            phi = self.train(start, kept, self.first_ridge, steps)[0].phi[
+                : self.x.shape[1], : self.m
+            ]
             folds.append((held, kept, phi))
 
         def losses(ridge: float) -> np.ndarray:
@@ -148,7 +151,7 @@ class _Search:
 
         # Far below the noise, or the variance of a typical axis, a ridge no longer matters.
         lowest = max(min(np.median(self.variances), 1) / 16, self.noise / 4, 1e-6)
-        best, least = _FIRST_RIDGE, losses(_FIRST_RIDGE)
+        best, least = self.first_ridge, losses(self.first_ridge)
         for ratio in (1 / _RATIO, _RATIO):
             ridge = best
             while lowest < ridge * ratio if ratio < 1 else ridge == best < 100:
@@ -158,7 +161,7 @@ class _Search:
                     best, least = ridge, trial
                 elif clearly_less(least, trial):
                     break
-            if best != _FIRST_RIDGE:
+            if best != self.first_ridge:
                 break
         # Where one Gaussian a class does as well, it leaves the simpler arrangement.
         self.components = 1

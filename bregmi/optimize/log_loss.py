@@ -20,7 +20,7 @@ _FULL_COVARIANCES = 16  # with more measurements than this, those of q are diago
 _RATES = (0.04, 0.015)  # for Φ, and for q
 # Late in an ascent, q is mixed with a constant, so that hopeless rows stop pulling at Φ. Any
 # earlier, a whole class that starts out wrong would be given up.
-_FLOOR = 0.1
+_FLOOR = 0.5
 _UNUSED = -1e9
 
 

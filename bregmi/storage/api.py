@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from bregmi.core.atomic import atomic_write
 from bregmi.storage import archive
-from bregmi.storage.atomic import atomic_write
 from bregmi.storage.encoding import Decoder, encode
 
 
