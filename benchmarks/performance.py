@@ -1,7 +1,6 @@
 """Measure bregmi on this machine, and write the tables and pictures of docs/performance.md."""
 
 import argparse
-import re
 from pathlib import Path
 
 import against_autodiff
@@ -57,10 +56,8 @@ def main():
         text = SECTIONS[name](arguments.offline)
         text += f"\n\nMeasured on {jax.devices()[0].device_kind}, jax {jax.__version__}{data}."
         print(text, flush=True)
-        before, after = re.split(
-            f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", page.read_text("utf-8")
-        )
-        page.write_text(f"{before}{text}\n{after}", "utf-8")
+        before, marker, rest = page.read_text("utf-8").partition(f"<!-- {name} -->\n")
+        page.write_text(f"{before}{marker}{text}\n{rest[rest.index('<!-- end -->') :]}", "utf-8")
 
 
 if __name__ == "__main__":

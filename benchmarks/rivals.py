@@ -82,7 +82,7 @@ def score_function(channel, prior, target, count):
 
     def information(key, phi):
         pick_key, count_key = jax.random.split(key)
-        rates = prior.atoms @ phi.T + channel.dark_current
+        rates = prior.atoms @ phi.T + channel.dark_current + 1e-9  # a dead row has no score
         fixed = jax.lax.stop_gradient(rates)
         u = (jnp.arange(count) + jax.random.uniform(pick_key)) / count
         own = jnp.searchsorted(jnp.cumsum(prior.weights)[:-1], u)

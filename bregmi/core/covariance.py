@@ -99,7 +99,7 @@ def push(covs: Covariances, phi: Array) -> Array:
     m, n = phi.shape
     if isinstance(covs, LowRank):
         factors = jnp.einsum("in,knr->kir", phi, covs.factors)
-        return factors @ adjoint(factors) + push(_per_feature(covs.diagonal, len(factors), n), phi)
+        return factors @ adjoint(factors) + push(jnp.atleast_1d(covs.diagonal), phi)
     if covs.ndim == 3:
         return _push_full(covs, phi)
     if covs.ndim == 1:

@@ -63,7 +63,7 @@ def raise_if_nan(result: Array, channel: Channel) -> None:
     if isinstance(channel, PoissonChannel):
         raise ValueError(
             "the rates phi @ x + dark_current must be finite and not negative; check the prior for "
-            f"negative signals, or for values too large for {channel.phi.dtype}"
+            f"negative atoms or signals, or for values too large for {channel.phi.dtype}"
         )
     raise ValueError(
         "noise_cov is zero, or too small beside the signal, in some direction of the output. With "

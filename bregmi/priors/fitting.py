@@ -122,7 +122,8 @@ def _held_out_ridge(
         (scale < _SAME_UNIT * typical) & (typical < _SAME_UNIT * scale), typical, scale
     )
     mass = sum(cluster.mass for cluster in clusters)
-    level = sum(((cluster.residuals / scale) ** 2).sum() for cluster in clusters) / (mass * n)
+    level = sum(((cluster.residuals / scale) ** 2).sum() for cluster in clusters)
+    level /= max(mass - len(clusters), 1) * n
     ridges = _RIDGES * (level if level > 1e-18 else 1e-2)
     rng = np.random.default_rng(seed)
     losses = np.zeros(len(ridges))
