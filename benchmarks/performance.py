@@ -19,7 +19,7 @@ def gradients(offline):
     bars = axes.barh(list(speedups), list(speedups.values()), color=colours, log=True)
     axes.bar_label(bars, fmt="{:,.0f}×", padding=3)
     axes.set(
-        xlabel="Speed-up over autodiff at equal accuracy", xlim=(1, 5 * max(speedups.values()))
+        xlabel="Speed-up over autodiff at equal accuracy", xlim=(1, 30 * max(speedups.values()))
     )
     axes.invert_yaxis()
     figure.savefig(DOCS / "images" / "speedup.png", dpi=90)

@@ -30,7 +30,7 @@ def find_clusters(task: Task, y: np.ndarray, most: int) -> np.ndarray:
     assert task.classes is not None
     clusters = task.classes * most
     for label, size in enumerate(np.bincount(task.classes)):
-        if (count := min(most, size // _enough_rows(task))) > 1:
+        if (count := min(most, int(size) // _enough_rows(task))) > 1:
             members = task.classes == label
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)  # duplicate rows
