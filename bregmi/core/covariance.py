@@ -94,19 +94,29 @@ def cross(covs: Covariances, phi: Array) -> Array:
     return variances(covs, n)[..., None] * adjoint(phi)
 
 
-def push(covs: Covariances, phi: Array) -> Array:
-    """Φ Ω_k Φᴴ, (K, m, m)."""
+def push(covs: Covariances, phi: Array, one_sided: bool = False) -> Array:
+    """Φ Ω_k Φᴴ, (K, m, m).
+
+    If `one_sided`, its tangent is 2 dΦ Ω_k Φᴴ. That gives the same gradient for any Hermitian
+    cotangent, and lets a rule use an estimate that is Hermitian only in the mean.
+    """
     m, n = phi.shape
     if isinstance(covs, LowRank):
-        factors = jnp.einsum("in,knr->kir", phi, covs.factors)
-        return factors @ adjoint(factors) + push(jnp.atleast_1d(covs.diagonal), phi)
+        left, right = _sides(jnp.einsum("in,knr->kir", phi, covs.factors), one_sided)
+        return left @ adjoint(right) + push(jnp.atleast_1d(covs.diagonal), phi, one_sided)
     if covs.ndim == 3:
-        return _push_full(covs, phi)
+        return _push_full(covs, phi) if one_sided else symmetric(_push_full(covs, phi))
+    left, right = _sides(phi, one_sided)
     if covs.ndim == 1:
-        return covs[:, None, None] * (phi @ adjoint(phi))
+        return covs[:, None, None] * (left @ adjoint(right))
     if len(covs) > m:  # keeps the larger of K and m out of the intermediate array
-        return (covs @ (phi[:, None] * phi.conj()).reshape(-1, n).T).reshape(-1, m, m)
-    return jnp.einsum("in,knj->kij", phi, cross(covs, phi))
+        return (covs @ (left[:, None] * right.conj()).reshape(-1, n).T).reshape(-1, m, m)
+    return jnp.einsum("in,knj->kij", left, cross(covs, right))
+
+
+def _sides(factor: Array, one_sided: bool) -> tuple[Array, Array]:
+    fixed = jax.lax.stop_gradient(factor)
+    return (fixed + 2 * (factor - fixed), fixed) if one_sided else (factor, factor)
 
 
 @jax.custom_jvp
@@ -117,15 +127,15 @@ def _push_full(covs: Array, phi: Array) -> Array:
 
 @precise
 def _push_full_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Symmetry lets the derivative in Φ reuse ΩΦᴴ, so the large matrices are read only once."""
+    """The one-sided tangent reuses ΩΦᴴ, so the large matrices are read only once."""
     (covs, phi), (covs_dot, phi_dot) = primals, tangents
     product = cross(covs, phi)
     terms = []
     if not isinstance(phi_dot, SymbolicZero):
         terms.append(2 * jnp.einsum("in,knj->kij", phi_dot, product))
     if not isinstance(covs_dot, SymbolicZero):
-        terms.append(jnp.einsum("in,knj->kij", phi, cross(covs_dot, phi)))
-    return jnp.einsum("in,knj->kij", phi, product), symmetric(sum(terms[1:], terms[0]))
+        terms.append(symmetric(jnp.einsum("in,knj->kij", phi, cross(covs_dot, phi))))
+    return jnp.einsum("in,knj->kij", phi, product), sum(terms[1:], terms[0])
 
 
 _push_full.defjvp(_push_full_jvp, symbolic_zeros=True)

@@ -10,7 +10,7 @@ from bregmi.channels import GaussianChannel
 from bregmi.core import covariance
 from bregmi.core.checks import DEFINITENESS_TOLERANCE, as_count
 from bregmi.core.factor import Factor, factorize, rough_whitener
-from bregmi.core.numerics import adjoint, all_finite, common_dtype, diagonals
+from bregmi.core.numerics import adjoint, all_finite, common_dtype, diagonals, symmetric
 from bregmi.priors import Discrete, GaussianMixture
 
 Source = GaussianMixture | Discrete
@@ -51,8 +51,11 @@ def roles(channel: GaussianChannel, prior: Source, target: str) -> tuple[Source,
     return channel.input_noise, prior
 
 
-def project(channel: GaussianChannel, source: Source, interference: Source | None) -> Projection:
-    """Push `source` through Φ as the signal, and `interference` plus W as the noise."""
+def project(channel: GaussianChannel, source: Source, interference: Source | None, one_sided: bool = False) -> Projection:
+    """Push `source` through Φ as the signal, and `interference` plus W as the noise.
+
+    `one_sided` is as in `covariance.push`.
+    """
     dtype = common_dtype(channel, source, interference)
     phi, noise_cov = channel.phi.astype(dtype), channel.noise_matrix.astype(dtype)
     m, n = phi.shape
@@ -65,7 +68,7 @@ def project(channel: GaussianChannel, source: Source, interference: Source | Non
     centres = [jax.lax.stop_gradient(each.weights @ locations(each)) for each in sources]
 
     def push(frame: Array) -> list[Components]:
-        pushed = [_push(each, c, frame @ phi) for each, c in zip(sources, centres, strict=True)]
+        pushed = [_push(each, c, frame @ phi, one_sided) for each, c in zip(sources, centres, strict=True)]
         if interference is None:
             one = jnp.ones(1, phi.real.dtype)
             pushed.append(Components(one, jnp.zeros((1, m), dtype), jnp.zeros((1, m, m), dtype)))
@@ -86,7 +89,7 @@ def project(channel: GaussianChannel, source: Source, interference: Source | Non
         frame = rough_whitener(signal.covs[0] + noise.covs[0] + measurement) @ frame
         signal, noise = push(frame)
         measurement = frame @ noise_cov @ adjoint(frame)
-    noise = noise._replace(covs=noise.covs + measurement)
+    noise = noise._replace(covs=noise.covs + symmetric(measurement))
     # One factorisation serves the noise, and shows that every part is semidefinite.
     factor = factorize(jnp.concatenate([jax.lax.stop_gradient(noise.covs), parts]))
     noise_factor = jax.tree.map(lambda stack: stack[: len(noise.covs)], factor)
@@ -96,10 +99,10 @@ def project(channel: GaussianChannel, source: Source, interference: Source | Non
     return Projection(signal, noise, noise_factor, frame, centre, valid)
 
 
-def _push(source: Source, centre: Array, phi: Array) -> Components:
+def _push(source: Source, centre: Array, phi: Array, one_sided: bool) -> Components:
     if isinstance(source, Discrete):
         covs = jnp.zeros((1, len(phi), len(phi)), phi.dtype)
     else:
-        covs = covariance.push(source.covs, phi)
+        covs = covariance.push(source.covs, phi, one_sided)
     means = (locations(source) - centre) @ phi.T
     return Components(source.weights / source.weights.sum(), means, covs)

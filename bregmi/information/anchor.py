@@ -1,14 +1,19 @@
-"""A control variate for mixtures whose components overlap heavily."""
+"""Control variates for mixtures whose components overlap heavily.
 
-from typing import NamedTuple
+Each has mean zero, so the constants here affect the variance alone. They are fitted to the best
+blends on image mixtures, where they cut it up to threefold.
+"""
+
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.factor import Factor, factorize
-from bregmi.core.numerics import symmetric, unfused
+from bregmi.core.numerics import tiny, unfused
 from bregmi.inference.projection import Components
 from bregmi.information.bases import about
+from bregmi.information.overlap import Overlap, Weighed
 
 
 class Anchor(NamedTuple):
@@ -19,35 +24,67 @@ class Anchor(NamedTuple):
     """
 
     share: Array
-    score: Array  # its score is −score @ (y, 1)
+    class_share: Array
+    slope: Array  # its score is −slope @ (y, 1)
+
+    def controls(
+        self, y: Array, weighed: Weighed, score: Array, class_scores: Array | None
+    ) -> tuple[Array, Array | None]:
+        """Two sums over draws whose means are zero by Stein's identity.
+
+        The first is of the gap between the mixture's score and the anchor's. The second is of
+        p_c (u(p_c) s_c + ∇u(p_c)) for each class, where u cancels the most noise in its mean.
+        """
+        residual = unfused((score + self.slope @ y) * weighed.importance) @ y.T
+        if class_scores is None:
+            return residual, None
+        p = weighed.class_probs[:, None]
+        u = jnp.log(jnp.maximum(p, tiny(p))) + 1.6 * (1 - p * p)
+        terms = p * (u * class_scores + (1 - 3.2 * p * p) * (class_scores - score))
+        return residual, unfused(terms) @ weighed.importance
+
+    def restore(
+        self, gradient: Components, controls: Any, overlap: Overlap, means: Array, precisions: Array
+    ) -> Components:
+        """Add the anchor's exact gradient, and multiples of the `controls`."""
+        residual, by_class = controls
+        weights, lump_precision = overlap.weights[:, None], self.slope[:, :-1]
+        turn = residual @ self.slope.T
+        centred = means - overlap.weights @ means
+        means_term = self.share * (centred @ (lump_precision + turn.T) + residual[:, -1])
+        if by_class is not None:
+            means_term -= self.class_share * (by_class / overlap.class_weights[:, None])[overlap.labels]
+        covs_term = self.share * (lump_precision - precisions + turn) / 2
+        return Components(
+            gradient.weights,
+            gradient.means + weights * means_term,
+            gradient.covs + weights[..., None] * covs_term,
+        )
 
 
-def anchor_of(weights: Array, means: Array, factor: Factor) -> Anchor:
-    centre = weights @ means
-    columns = jnp.concatenate([factor.root, (means - centre)[..., None]], -1)
-    columns = unfused(columns * jnp.sqrt(weights)[:, None, None])
-    lump = factorize(jnp.tensordot(columns, columns, ((0, 2), (0, 2))))
-    # Two bounds on the information: their ratio passes 1 as the components separate. The curve
-    # is fitted to the best blend on image mixtures, where it cuts the variance up to threefold.
-    separation = (lump.half_logdet - weights @ factor.half_logdet) / -(weights @ jnp.log(weights))
-    blends = separation < 1
-    share = jnp.where(blends, 0.85 * jnp.exp(-1.7 * jnp.maximum(separation, 0)), 0)
-    return Anchor(share, jnp.where(blends, about(centre[None], lump.precision[None])[0], 0))
-
-
-def restore_anchor(
-    gradient: Components, anchor: Anchor, residual: Array, model: Components
-) -> Components:
-    """Add the anchor's exact gradient, and a multiple of the `residual`, whose mean is zero."""
-    weights, means, precisions = model
-    shares, lump_precision = anchor.share * weights[:, None], anchor.score[:, :-1]
-    pulls = means @ lump_precision + anchor.score[:, -1]
-    slope = residual @ anchor.score.T
-    centred = means - weights @ means
-    means_term = pulls + residual[:, -1] + centred @ slope.T
-    covs_term = (lump_precision - precisions + symmetric(slope)) / 2
-    return Components(
-        gradient.weights,
-        gradient.means + shares * means_term,
-        gradient.covs + shares[..., None] * covs_term,
-    )
+def anchor_of(overlap: Overlap, mixture: Components, factor: Factor) -> Anchor:
+    weights = overlap.weights
+    centre = weights @ mixture.means
+    offsets = mixture.means - centre
+    moments = mixture.covs + offsets[:, None] * offsets[..., None]
+    covs = jnp.tensordot(weights, moments, 1)[None]
+    if overlap.labels is not None:
+        within = (weights / overlap.class_weights[overlap.labels])[:, None]
+        means = overlap.by_class(within * offsets)
+        spreads = overlap.by_class(within[..., None] * moments) - means[:, None] * means[..., None]
+        covs = jnp.concatenate([covs, spreads])
+    lumps = factorize(covs)
+    # Two bounds on the information: their ratio passes 1 as the components separate.
+    gap = lumps.half_logdet[0] - weights @ factor.half_logdet
+    separation = gap / -(weights @ jnp.log(weights))
+    share = jnp.where(separation < 1, 0.85 * jnp.exp(-1.7 * jnp.maximum(separation, 0)), 0)
+    class_share = share
+    if overlap.labels is not None:
+        # Classes that barely differ have a small, quiet gradient, which the controls would drown.
+        class_gap = overlap.class_weights @ (lumps.half_logdet[0] - lumps.half_logdet[1:]) - 1e-3
+        entropy = -overlap.class_weights @ jnp.log(overlap.class_weights)
+        parts = jnp.stack([1.6 * class_gap / (gap + 1e-3), 1.5 * class_gap / (entropy + 1e-3)])
+        parts = jnp.where(parts > 0, jnp.minimum(parts, 1), 0)
+        share, class_share = share * parts[0], share * parts[1] ** 2
+    slope = about(centre[None], lumps.precision[:1])[0]
+    return Anchor(share, class_share, jnp.where(separation < 1, slope, 0))

@@ -1,8 +1,4 @@
-"""Two ways to evaluate a Gaussian mixture on a chunk of draws, which arrive as (y, 1).
-
-Each expresses the score of component k as s_k = −M_k b_k(y), for a basis b_k of m + 1 entries
-that ends in 1. Sums over draws are taken in that basis, and M_k is applied once at the end.
-"""
+"""Two ways to evaluate a Gaussian mixture on a chunk of draws, which arrive as (y, 1)."""
 
 from typing import Protocol
 
@@ -16,24 +12,18 @@ from bregmi.information.overlap import Overlap
 
 
 class Expansion(Protocol):
-    """The coefficients `c` are (K, draws); vectors are (m, draws), or that for each class."""
+    """Sums of the component scores s_k, with coefficients `c` of shape (K, draws).
+
+    Without labels, all components count as one class.
+    """
 
     log_likelihoods: Array
 
-    def score(self, c: Array) -> Array:
-        """Σ_k c_k s_k."""
+    def scores(self, c: Array) -> Array:
+        """Σ c_k s_k within each class, (classes, m, draws)."""
 
-    def class_scores(self, c: Array, overlap: Overlap) -> Array:
-        """Σ c_k s_k within each class."""
-
-    def cross(self, c: Array, v: Array) -> Array:
-        """Σ_draws c_k b_k vᵀ, (K, m + 1, m)."""
-
-    def class_cross(self, c: Array, v: Array, overlap: Overlap) -> Array:
-        """`cross`, with each component taking the vector of its class."""
-
-    def square(self, c: Array) -> Array:
-        """Σ_draws c_k b_k b_kᵀ."""
+    def cross(self, c: Array, v: Array, own: Array | float) -> Array:
+        """Σ_draws c_k (−s_k, 1) (v − own s_k)ᵀ, with the `v` of k's class; (K, m + 1, m)."""
 
 
 def about(means: Array, matrices: Array) -> Array:
@@ -41,70 +31,61 @@ def about(means: Array, matrices: Array) -> Array:
     return jnp.concatenate([matrices, -(matrices * means[:, None]).sum(-1, keepdims=True)], -1)
 
 
-def whitened_slopes(factor: Factor) -> Array:
-    return jnp.pad(factor.whitener.mT, ((0, 0), (0, 0), (0, 1)))
+def _with_one(slopes: Array) -> Array:
+    """`slopes` with a row that passes on the 1 of (y, 1)."""
+    count, m, _ = slopes.shape
+    return jnp.concatenate([slopes, jnp.broadcast_to(np.arange(m + 1) == m, (count, 1, m + 1))], 1)
 
 
 class Whitened:
-    """b_k = (L_k⁻¹(y − μ_k), 1): right at any separation, and cheaper for few components."""
+    """Each component by itself: right at any separation, and cheaper for few components."""
 
-    def __init__(self, means: Array, factor: Factor, y: Array) -> None:
-        count, m = means.shape
-        last = jnp.broadcast_to(jnp.arange(m + 1) == m, (count, 1, m + 1))
-        rows = jnp.concatenate([about(means, factor.whitener), last], 1)
-        self.slopes = whitened_slopes(factor)
-        self.basis = (rows.reshape(-1, m + 1) @ y).reshape(count, m + 1, -1)
-        self.log_likelihoods = -(self.basis**2).sum(1) / 2 - factor.half_logdet[:, None]
+    def __init__(
+        self, overlap: Overlap, means: Array, factor: Factor, slopes: Array, y: Array
+    ) -> None:
+        def each(maps: Array) -> Array:
+            return (maps.reshape(-1, len(y)) @ y).reshape(len(maps), -1, y.shape[1])
 
-    def _scaled(self, c: Array) -> Array:
-        return unfused(c[:, None] * self.basis)
+        self.overlap, self.basis = overlap, each(_with_one(slopes))
+        distances = (each(about(means, factor.whitener)) ** 2).sum(1)
+        self.log_likelihoods = -distances / 2 - factor.half_logdet[:, None]
 
-    def score(self, c: Array) -> Array:
-        joined = self.slopes.transpose(1, 0, 2).reshape(self.slopes.shape[1], -1)
-        return -joined @ self._scaled(c).reshape(-1, c.shape[1])
+    def scores(self, c: Array) -> Array:
+        terms = unfused(c[:, None] * -self.basis[:, :-1])
+        return terms.sum(0)[None] if self.overlap.labels is None else self.overlap.by_class(terms)
 
-    def class_scores(self, c: Array, overlap: Overlap) -> Array:
-        return -overlap.by_class(self.slopes @ self._scaled(c))
-
-    def cross(self, c: Array, v: Array) -> Array:
-        return (self._scaled(c).reshape(-1, c.shape[1]) @ v.T).reshape(len(c), -1, len(v))
-
-    def class_cross(self, c: Array, v: Array, overlap: Overlap) -> Array:
-        return self._scaled(c) @ v[overlap.labels].mT
-
-    def square(self, c: Array) -> Array:
-        return self._scaled(c) @ self.basis.mT
+    def cross(self, c: Array, v: Array, own: Array | float) -> Array:
+        v = v if self.overlap.labels is None else v[self.overlap.labels]
+        return self.basis @ unfused(c[:, None] * (v + own * self.basis[:, :-1])).mT
 
 
 class Quadratic:
-    """b_k = (y, 1) for all k, which makes each sum one matrix product over the features b bᵀ."""
+    """Each sum as one matrix product over the features (y, 1) (y, 1)ᵀ."""
 
-    def __init__(self, means: Array, slopes: Array, half_logdet: Array, y: Array) -> None:
+    def __init__(
+        self, overlap: Overlap, means: Array, factor: Factor, slopes: Array, y: Array
+    ) -> None:
         first, second = np.triu_indices(len(y))
         self.unpack = np.zeros((len(y), len(y)), int)
         self.unpack[first, second] = self.unpack[second, first] = np.arange(len(first))
         form = jnp.concatenate([slopes, -(means[..., None] * slopes).sum(1, keepdims=True)], 1)
-        self.packed, self.basis = form[:, first, second], y
+        self.overlap, self.slopes, self.packed, self.y = overlap, slopes, form[:, first, second], y
         self.features = unfused(y[first] * y[second])
         coefficients = self.packed * np.where(first == second, -0.5, -1).astype(y.dtype)
-        self.log_likelihoods = coefficients.at[:, -1].add(-half_logdet) @ self.features
+        self.log_likelihoods = coefficients.at[:, -1].add(-factor.half_logdet) @ self.features
 
-    def _apply(self, forms: Array) -> Array:
-        return -unfused(forms[..., self.unpack[:-1], :] * self.basis).sum(-2)
+    def scores(self, c: Array) -> Array:
+        forms = self.packed.T
+        if self.overlap.labels is not None:
+            forms = unfused(self.overlap.membership[:, None] * forms).reshape(-1, len(c))
+        forms = (forms @ c).reshape(-1, *self.features.shape)
+        return -unfused(forms[:, self.unpack[:-1]] * self.y).sum(-2)
 
-    def score(self, c: Array) -> Array:
-        return self._apply(self.packed.T @ c)
-
-    def class_scores(self, c: Array, overlap: Overlap) -> Array:
-        masked = unfused(overlap.membership[:, None] * self.packed.T).reshape(-1, len(c))
-        return self._apply((masked @ c).reshape(overlap.num_classes, -1, c.shape[1]))
-
-    def cross(self, c: Array, v: Array) -> Array:
-        outer = unfused(self.basis[:, None] * v[..., None, :, :])
-        return (c @ outer.reshape(-1, c.shape[1]).T).reshape(len(c), *outer.shape[:-1])
-
-    def class_cross(self, c: Array, v: Array, overlap: Overlap) -> Array:
-        return self.cross(c, v)[jnp.arange(len(c)), overlap.labels]
-
-    def square(self, c: Array) -> Array:
-        return (c @ self.features.T)[:, self.unpack]
+    def cross(self, c: Array, v: Array, own: Array | float) -> Array:
+        outer = unfused(self.y[:, None] * v[:, None])
+        sums = (c @ outer.reshape(-1, c.shape[1]).T).reshape(len(c), *outer.shape[:-1])
+        labels = self.overlap.labels
+        sums = sums[:, 0] if labels is None else sums[jnp.arange(len(c)), labels]
+        if not isinstance(own, float) or own:
+            sums += own * ((c @ self.features.T)[:, self.unpack] @ self.slopes.mT)
+        return _with_one(self.slopes) @ sums

@@ -39,7 +39,7 @@ def gaussian_information(
     key: Array, channel: GaussianChannel, prior: Source, target: str, plan: Plan
 ) -> Estimate:
     source, interference = roles(channel, prior, target)
-    signal, noise, noise_factor, _, _, valid = project(channel, source, interference)
+    signal, noise, noise_factor, _, _, valid = project(channel, source, interference, one_sided=True)
     if jnp.iscomplexobj(signal.means):
         signal, noise = _as_real(signal), _as_real(noise)
         noise_factor = factorize(jax.lax.stop_gradient(noise.covs))
@@ -114,7 +114,7 @@ def _rule(model: Model, constants: Any, options: _Options) -> tuple[Array, Array
     factor = noise_factor if atoms and noises == 1 else factorize(output.covs)
     terms = []
     # Both overlaps take the same control, or paired draws would not cancel.
-    anchored = num_classes is None and signals * noises > 8
+    anchored = signals * noises > 8
     if num_classes is None and not (atoms and noises == 1):
         terms.append(_log_determinants(signal, noise, factor, noise_factor))
     if noises > 1 and num_classes is not None:
@@ -152,7 +152,7 @@ def _overlap(
     repeat: Array | None = None,
 ) -> Term:
     if len(mixture.covs) > 1:
-        return mixture_overlap(key, plan, overlap, mixture.means, factor, repeat, anchored)
+        return mixture_overlap(key, plan, overlap, mixture, factor, repeat, anchored)
     # Components that share a covariance are atoms in white noise.
     whitener = factor.whitener[0]
     means = mixture.means @ whitener.T
