@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from bregmi.core.numerics import vmap_unless_one
 from bregmi.core.sampling import unit_interval
 
 _AXIS = "draws"
@@ -94,7 +95,7 @@ def average(
 def _on_devices(function: Callable[[Any], Any], shares: Any, mesh: Mesh | None) -> Any:
     """Run `function` on each device's row of `shares`, and give every device all the results."""
     if mesh is None:
-        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], shares)))
+        return vmap_unless_one(function, shares)
 
     def place(tree: Any, *axes: str) -> Any:
         return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(*axes)))

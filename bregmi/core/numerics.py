@@ -7,9 +7,14 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# This compiles a fifth sooner, and the code runs as fast.
+_QUICK_CPU_COMPILER = {"xla_backend_optimization_level": 1}
+_UNTRANSFORMED = get_opaque_trace_state()
 
 
 def precise(function: Callable[P, T]) -> Callable[P, T]:
@@ -27,8 +32,21 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def compiled(*static_argnames: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jax.jit` with full-precision products."""
-    return lambda function: jax.jit(precise(function), static_argnames=static_argnames)
+    """`jax.jit` with full-precision products, and a quicker compiler setting for plain calls."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        jit = functools.partial(jax.jit, precise(function), static_argnames=static_argnames)
+        nested, outermost = jit(), jit(compiler_options=_QUICK_CPU_COMPILER)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            # JAX takes compiler options only outside all of its transformations.
+            plain = get_opaque_trace_state() == _UNTRANSFORMED and jax.default_backend() == "cpu"
+            return (outermost if plain else nested)(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
 def epsilon(array: Array) -> float:
@@ -62,6 +80,13 @@ def all_finite(tree: Any) -> Array:
 
 def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def vmap_unless_one(function: Callable[..., Any], *batched: Any) -> Any:
+    """`vmap`, except that a batch of one is traced as it is, which compiles faster."""
+    if len(jax.tree.leaves(batched)[0]) > 1:
+        return jax.vmap(function)(*batched)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batched)))
 
 
 def adjoint(matrices: Array) -> Array:

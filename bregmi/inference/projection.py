@@ -51,7 +51,9 @@ def roles(channel: GaussianChannel, prior: Source, target: str) -> tuple[Source,
     return channel.input_noise, prior
 
 
-def project(channel: GaussianChannel, source: Source, interference: Source | None, one_sided: bool = False) -> Projection:
+def project(
+    channel: GaussianChannel, source: Source, interference: Source | None, one_sided: bool = False
+) -> Projection:
     """Push `source` through Φ as the signal, and `interference` plus W as the noise.
 
     `one_sided` is as in `covariance.push`.
@@ -68,7 +70,9 @@ def project(channel: GaussianChannel, source: Source, interference: Source | Non
     centres = [jax.lax.stop_gradient(each.weights @ locations(each)) for each in sources]
 
     def push(frame: Array) -> list[Components]:
-        pushed = [_push(each, c, frame @ phi, one_sided) for each, c in zip(sources, centres, strict=True)]
+        pushed = [
+            _push(each, c, frame @ phi, one_sided) for each, c in zip(sources, centres, strict=True)
+        ]
         if interference is None:
             one = jnp.ones(1, phi.real.dtype)
             pushed.append(Components(one, jnp.zeros((1, m), dtype), jnp.zeros((1, m, m), dtype)))

@@ -53,7 +53,9 @@ class Anchor(NamedTuple):
         centred = means - overlap.weights @ means
         means_term = self.share * (centred @ (lump_precision + turn.T) + residual[:, -1])
         if by_class is not None:
-            means_term -= self.class_share * (by_class / overlap.class_weights[:, None])[overlap.labels]
+            means_term -= (
+                self.class_share * (by_class / overlap.class_weights[:, None])[overlap.labels]
+            )
         covs_term = self.share * (lump_precision - precisions + turn) / 2
         return Components(
             gradient.weights,

@@ -13,7 +13,7 @@ from bregmi.information.methods import METHODS
 from bregmi.information.result import Estimate
 from bregmi.priors import Prior
 
-REPLICATES = 32
+_REPLICATES = 32
 
 
 def mutual_information(
@@ -59,9 +59,16 @@ def estimate(
     The draws are split into 32 independent replicates, whose spread gives the standard error,
     so `num_samples` is rounded up to a multiple of 32.
     """
-    plan = Plan(checks.as_count("num_samples", num_samples), REPLICATES, flat_mesh(mesh)).times(1)
+    plan = Plan(checks.as_count("num_samples", num_samples), _REPLICATES, flat_mesh(mesh))
+    return estimate_with(checks.as_key(key), channel, prior, target, plan.times(1), method)
+
+
+def estimate_with(
+    key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: str
+) -> Estimate:
+    """`estimate` for any plan. With one replicate, `stderr` is only what no spread could show."""
     chosen = choose_method(METHODS, method, channel, prior, target)
-    result = _estimate(checks.as_key(key), channel, prior, target, plan, chosen)
+    result = _estimate(key, channel, prior, target, plan, chosen)
     raise_if_nan(result.value, channel)
     return result
 

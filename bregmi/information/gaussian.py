@@ -39,7 +39,9 @@ def gaussian_information(
     key: Array, channel: GaussianChannel, prior: Source, target: str, plan: Plan
 ) -> Estimate:
     source, interference = roles(channel, prior, target)
-    signal, noise, noise_factor, _, _, valid = project(channel, source, interference, one_sided=True)
+    signal, noise, noise_factor, _, _, valid = project(
+        channel, source, interference, one_sided=True
+    )
     if jnp.iscomplexobj(signal.means):
         signal, noise = _as_real(signal), _as_real(noise)
         noise_factor = factorize(jax.lax.stop_gradient(noise.covs))

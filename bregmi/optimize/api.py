@@ -1,7 +1,7 @@
 """`design`: gradient ascent on information."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,21 +11,21 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 from jax.tree_util import Partial
-from jax.typing import ArrayLike
 from tqdm import tqdm
 
 from bregmi import constraints
 from bregmi.channels import Channel, PoissonChannel, check_problem
 from bregmi.core import checks
-from bregmi.core.draws import flat_mesh
+from bregmi.core.draws import Plan, flat_mesh
 from bregmi.core.pytree import as_argument, unchecked_replace
-from bregmi.inference.support import TARGETS, raise_if_nan
-from bregmi.optimize.ascent import BLOCK, advance, conclude, start
-from bregmi.optimize.problem import Problem, with_phi
+from bregmi.inference.support import raise_if_nan
+from bregmi.information import Estimate
+from bregmi.optimize.ascent import BLOCK, Block, advance, start
+from bregmi.optimize.conclusion import TRIALS, conclude
+from bregmi.optimize.problem import Problem, Target, as_target, with_phi
 from bregmi.optimize.result import FINISHED, PAUSED, Checkpoint, Design, History, Run
 from bregmi.priors import Prior
 
-Target = str | Mapping[str, ArrayLike] | Callable[[Array, Channel], Array]
 _SECONDS_PER_CALL = 0.25
 
 
@@ -81,13 +81,12 @@ def design(
     problem = Problem(
         build,
         prior,
-        _as_target(target),
+        as_target(target),
         project,
         None if monitor is None else as_argument(monitor),
         isinstance(channel, Channel),
-        checks.as_count("num_samples", num_samples, high=2**23),
+        Plan(checks.as_count("num_samples", num_samples, high=2**23), mesh=flat_mesh(mesh)),
         method,
-        flat_mesh(mesh),
     )
     runs, feasible = start(key, problem, params, optimizer, restarts)
     checks.require("constraint", feasible, lambda met: met, "be feasible, but its parts conflict")
@@ -96,11 +95,11 @@ def design(
         _check_resumable(resume, runs, stop)
         runs, blocks = resume.checkpoint.runs, [resume.checkpoint.history]
 
-    def take(runs: Run, first: Any, count: Any) -> tuple[Run, History]:
-        return advance(key, problem, runs, optimizer, first, count, steps)
+    def take(runs: Run, first: Any, count: Any, trying: Any) -> tuple[Run, Block]:
+        return advance(key, problem, runs, optimizer, first, count, steps, trying)
 
-    runs, history = _ascend(take, runs, blocks, stop, progress)
-    params, estimate, winner, values, code = conclude(key, problem, runs)
+    runs, history, trials = _ascend(take, runs, blocks, stop, progress)
+    params, estimate, winner, values, code = conclude(runs, trials)
     channel = build(params)
     if not callable(target):
         raise_if_nan(estimate.value, channel)
@@ -135,20 +134,6 @@ def _parameterize(channel: Any, prior: Prior, params: Any, constraint: Any) -> t
     return build, channel.phi, constraints.combine(constraint)
 
 
-def _as_target(target: Target) -> Any:
-    if callable(target):
-        return as_argument(target)
-    weights = {target: 1.0} if isinstance(target, str) else target
-    if not isinstance(weights, Mapping) or not weights:
-        raise ValueError(f"target must be a name, weights for names or a function, not {target!r}")
-    converted = {}
-    for name, weight in weights.items():
-        checks.check_choice("target", name, TARGETS)
-        converted[name] = checks.as_array(f"target[{name!r}]", weight, real=True)
-        checks.check_shape(f"target[{name!r}]", converted[name], ())
-    return converted
-
-
 def _check_resumable(resume: Design, fresh: Run, stop: int) -> None:
     def layout(runs: Run) -> Any:
         return jax.tree.structure(runs), [(x.shape, x.dtype) for x in jax.tree.leaves(runs)]
@@ -160,37 +145,37 @@ def _check_resumable(resume: Design, fresh: Run, stop: int) -> None:
 
 
 def _ascend(
-    take: Callable[[Run, Any, Any], tuple[Run, History]],
+    take: Callable[[Run, Any, Any, Any], tuple[Run, Block]],
     runs: Run,
     blocks: list[History],
     stop: int,
     progress: bool | None,
-) -> tuple[Run, History]:
-    """Step until `stop` or an interrupt. The history of all restarts is (steps, restarts)."""
+) -> tuple[Run, History, Estimate]:
+    """Step until `stop` or an interrupt, then try the results. The history is (steps, restarts)."""
     done = sum(map(len, blocks))
     # Taking no steps shows whether anything is traced, even inside the user's own functions.
-    probe = take(runs, done, 0)
+    probe = take(runs, done, 0, False)[1]
     if checks.is_traced(probe):
-        firsts = jnp.arange(done, stop, BLOCK)
-        runs, rest = jax.lax.scan(
-            lambda r, i: take(r, i, jnp.minimum(stop - i, BLOCK)), runs, firsts
-        )
+        calls = [(first, min(stop - first, BLOCK), False) for first in range(done, stop, BLOCK)]
+        columns = tuple(map(np.array, zip(*calls, (0, TRIALS, True), strict=True)))
+        runs, (rest, estimates) = jax.lax.scan(lambda r, call: take(r, *call), runs, columns)
         blocks.append(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], rest))
-        return runs, jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks)
+        history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks)
+        return runs, history, jax.tree.map(lambda x: x[-1], estimates)
 
     def trimmed(history: History, count: int) -> History:
         return jax.tree.map(lambda rows: np.asarray(rows)[:count], history)
 
     # One name holds the whole state, so that an interrupt never finds half an update.
-    state, count = (runs, done, [*blocks, trimmed(probe[1], 0)]), 4
+    state, count = (runs, done, [*blocks, trimmed(probe.history, 0)]), 4
     hidden = None if progress is None else not progress
     with tqdm(total=stop, initial=done, desc="design", disable=hidden) as bar:
         try:
             while state[1] < stop and not np.all(np.asarray(state[0].diverged)):
                 runs, done, blocks = state
                 count, began = min(count, stop - done), time.perf_counter()
-                runs, history = take(runs, done, count)
-                history = trimmed(history, count)
+                runs, block = take(runs, done, count, False)
+                history = trimmed(block.history, count)
                 state = runs, done + count, [*blocks, history]
                 bar.set_postfix_str(f"objective {history.objective[-1].max():.4g}", refresh=False)
                 bar.update(count)
@@ -199,4 +184,5 @@ def _ascend(
                 count = BLOCK if jax.process_count() > 1 else int(np.clip(pace, 1, BLOCK))
         except KeyboardInterrupt:
             pass
-    return state[0], jax.tree.map(lambda *parts: np.concatenate(parts), *state[2])
+    history = jax.tree.map(lambda *parts: np.concatenate(parts), *state[2])
+    return state[0], history, take(state[0], 0, TRIALS, True)[1].estimates

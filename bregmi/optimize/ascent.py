@@ -1,8 +1,8 @@
-"""The compiled parts of a design: starting, stepping and choosing the result."""
+"""The compiled parts of a design: starting and stepping."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +10,29 @@ import optax
 from jax import Array
 
 from bregmi.channels import PoissonChannel
-from bregmi.core.numerics import all_finite, compiled, select, tiny
+from bregmi.core.numerics import all_finite, compiled, select, tiny, vmap_unless_one
 from bregmi.core.sampling import normal_quantile, uniforms
 from bregmi.information import Estimate
 from bregmi.optimize.problem import Problem
-from bregmi.optimize.result import DIVERGED, FINISHED, UNSTABLE, History, Run
+from bregmi.optimize.result import History, Run
 
 Optimizer: TypeAlias = optax.GradientTransformation | None
 
 # Steps in one compiled call, at most. Between calls the bar moves and interrupts are seen.
 BLOCK = 128
 _TRIAL_STEP = 0.01
-_STREAMS = {"start": 0, "step": 1, "compare": 2}
+_STREAMS = {"start": 0, "step": 1, "try": 2}
 
 
-def _stream(key: Array, name: str, number: Array | int = 0) -> Array:
-    return jax.random.fold_in(key, len(_STREAMS) * number + _STREAMS[name])
+class Block(NamedTuple):
+    """What one call records, with leaves of shape (BLOCK, restarts, ...)."""
+
+    history: History
+    estimates: Estimate
+
+
+def _stream(name: str, number: Array | int) -> Array | int:
+    return len(_STREAMS) * number + _STREAMS[name]
 
 
 def _size(leaf: Array) -> Array:
@@ -67,13 +74,6 @@ def default_optimizer(steps: Array | int) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def _over_restarts(function: Callable[..., Any], *batched: Any) -> Any:
-    """`vmap`, except that one restart is traced as it is, which compiles faster."""
-    if len(jax.tree.leaves(batched)[0]) > 1:
-        return jax.vmap(function)(*batched)
-    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batched)))
-
-
 @compiled("optimizer", "restarts")
 def start(
     key: Array, problem: Problem, params: Any, optimizer: Optimizer, restarts: int
@@ -86,7 +86,8 @@ def start(
     leaves, structure = jax.tree.flatten(params)
 
     def normals(index: int, leaf: Array) -> Array:
-        u = uniforms(_stream(key, "start", index), (restarts, 2, *leaf.shape), leaf.real.dtype)
+        own_key = jax.random.fold_in(key, _stream("start", index))
+        u = uniforms(own_key, (restarts, 2, *leaf.shape), leaf.real.dtype)
         real, imaginary = jnp.moveaxis(normal_quantile(u), 1, 0)
         return _scale(leaf) * ((real + 1j * imaginary) / 2**0.5 if jnp.iscomplexobj(leaf) else real)
 
@@ -103,7 +104,7 @@ def start(
         return Run(first, state, first, first, worst, jnp.array(False), spare)
 
     noise = jax.tree.unflatten(structure, [normals(*each) for each in enumerate(leaves)])
-    runs = _over_restarts(begin, jnp.arange(restarts) == 0, noise)
+    runs = vmap_unless_one(begin, jnp.arange(restarts) == 0, noise)
     # Strong types, as the loop returns them, or its second call would compile again.
     runs = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), runs)
     return runs, problem.project.is_met(jax.tree.map(lambda leaf: leaf[0], runs.params))
@@ -125,11 +126,16 @@ def _feasible_part(project: Callable[[Any], Any], params: Any, descent: Any) -> 
     return jax.tree.map(recover, params, descent, project(jax.tree.map(trial, params, descent)))
 
 
-def _step(
-    problem: Problem, optimizer: optax.GradientTransformation, key: Array, number: Array, run: Run
-) -> tuple[Run, History]:
+def _move(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    key: Array,
+    number: Array,
+    run: Run,
+    value: Array,
+    gradient: Any,
+) -> Run:
     params = run.params
-    (value, watched), gradient = jax.value_and_grad(problem.objective, has_aux=True)(params, key)
     # optax descends, and for complex parameters JAX returns the conjugate of the way up.
     descent = jax.tree.map(lambda leaf: -leaf.conj(), gradient)
     if problem.project.steps and any(leaf.dtype.kind in "fc" for leaf in run.optimizer):
@@ -161,8 +167,7 @@ def _step(
         ~goes_on,
         run.spare,
     )
-    following = jax.tree.map(lambda new, old: new.astype(old.dtype), following, run)
-    return following, History(jnp.where(run.diverged, jnp.nan, value), watched)
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), following, run)
 
 
 @compiled("optimizer")
@@ -174,54 +179,38 @@ def advance(
     first: Any,
     count: Any,
     steps: Any,
-) -> tuple[Run, History]:
-    """Take `count` ≤ BLOCK steps from step `first` of `steps`. The history is (BLOCK, restarts)."""
-    step = functools.partial(_step, problem, optimizer or default_optimizer(steps))
+    trying: Any,
+) -> tuple[Run, Block]:
+    """Take `count` ≤ BLOCK steps from step `first` of `steps`.
+
+    While `trying`, nothing moves: each pair of steps estimates the last and the best parameters on
+    the same fresh draws. Sharing the loop spares compiling the objective a second time.
+    """
+    move = functools.partial(_move, problem, optimizer or default_optimizer(steps))
+
+    def step(key: Array, number: Array, run: Run) -> tuple[Run, Block]:
+        params = select(trying & (number % 2 == 1), run.best, run.params)
+        evaluate = jax.value_and_grad(problem.objective, has_aux=True)
+        (value, estimate), gradient = evaluate(params, key)
+        following, watched = jax.lax.cond(
+            trying,
+            lambda: (run, jax.tree.map(jnp.zeros_like, jax.eval_shape(problem.watch, params))),
+            lambda: (move(key, number, run, value, gradient), problem.watch(params)),
+        )
+        return following, Block(History(jnp.where(run.diverged, jnp.nan, value), watched), estimate)
 
     @jax.jit  # so that the shapes and the loop below share one trace
-    def step_all(runs: Run, number: Array) -> tuple[Run, History]:
+    def step_all(runs: Run, number: Array) -> tuple[Run, Block]:
         # Restarts share their draws, which saves work and makes them fair to compare.
-        return _over_restarts(functools.partial(step, _stream(key, "step", number), number), runs)
+        stream = jnp.where(trying, _stream("try", number // 2), _stream("step", number))
+        return vmap_unless_one(
+            functools.partial(step, jax.random.fold_in(key, stream), number), runs
+        )
 
-    def body(index: Array, carry: tuple[Run, History]) -> tuple[Run, History]:
+    def body(index: Array, carry: tuple[Run, Block]) -> tuple[Run, Block]:
         runs, entry = step_all(carry[0], (first + index).astype(jnp.int32))
         return runs, jax.tree.map(lambda rows, row: rows.at[index].set(row), carry[1], entry)
 
     entry = step_all.eval_shape(runs, jnp.int32(0))[1]
-    history = jax.tree.map(lambda leaf: jnp.zeros((BLOCK, *leaf.shape), leaf.dtype), entry)
-    return jax.lax.fori_loop(0, count, body, (runs, history))
-
-
-@compiled()
-def conclude(key: Array, problem: Problem, runs: Run) -> tuple[Any, Estimate, Array, Array, Array]:
-    """The parameters to return, their estimate, the restart, every restart's value and the code.
-
-    Each restart's last and best parameters are compared on the same draws. The winner is then
-    estimated on fresh ones, in a last pass of the same loop so that it compiles only once.
-    """
-    restarts = len(runs.diverged)
-    candidates = jax.tree.map(lambda *pair: jnp.concatenate(pair), runs.params, runs.best)
-
-    def choose(scores: Array) -> tuple[Array, Array, Array]:
-        values, errors = jnp.nan_to_num(scores, nan=-jnp.inf).T.reshape(2, 2, restarts)
-        fell = values[1] > values[0] + 3 * errors[1] + 0.02 * jnp.abs(values[1])
-        reached = jnp.where(fell, values[1], values[0])
-        winner = reached.argmax()
-        return winner + restarts * fell[winner], reached, fell[winner]
-
-    def assess(scores: Array, index: Array) -> tuple[Array, Estimate]:
-        is_last = index == 2 * restarts
-        chosen = jnp.where(is_last, choose(scores)[0], index)
-        params = jax.tree.map(lambda leaf: leaf[chosen], candidates)
-        result = problem.assess(params, _stream(key, "compare", is_last.astype(int)))
-        score = jnp.stack([result.value, result.stderr]).astype(scores.dtype)
-        return scores.at[index].set(score, mode="drop"), result
-
-    scores, results = jax.lax.scan(
-        assess, jnp.zeros((2 * restarts, 2)), jnp.arange(2 * restarts + 1)
-    )
-    chosen, reached, fell = choose(scores)
-    winner = chosen % restarts
-    code = jnp.where(runs.diverged[winner], DIVERGED, jnp.where(fell, UNSTABLE, FINISHED))
-    params = jax.tree.map(lambda leaf: leaf[chosen], candidates)
-    return params, jax.tree.map(lambda leaf: leaf[-1], results), winner, reached, code
+    block = jax.tree.map(lambda leaf: jnp.zeros((BLOCK, *leaf.shape), leaf.dtype), entry)
+    return jax.lax.fori_loop(0, count, body, (runs, block))

@@ -1,22 +1,24 @@
 """A design problem: parameters in, objective out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from bregmi.channels import Channel
-from bregmi.core.pytree import Pytree, static, unchecked_replace
-from bregmi.information import Estimate, estimate, mutual_information
-from bregmi.information.api import REPLICATES
-from bregmi.information.result import standard_error, unbiased
+from bregmi.core import checks
+from bregmi.core.draws import Plan
+from bregmi.core.pytree import Pytree, as_argument, static, unchecked_replace
+from bregmi.inference.support import TARGETS
+from bregmi.information import Estimate
+from bregmi.information.api import estimate_with
+from bregmi.information.result import unbiased
 from bregmi.priors import Prior
 
-# The final estimate takes this many times the draws of a step.
-_FINAL_DRAWS = 16
+Target = str | Mapping[str, ArrayLike] | Callable[[Array, Channel], Array]
 
 
 class Problem(Pytree):
@@ -28,46 +30,48 @@ class Problem(Pytree):
     project: Any
     monitor: Callable[[Channel], Any] | None
     revives_rows: bool = static()
-    num_samples: int = static()
+    plan: Plan = static()
     method: str = static()
-    mesh: Mesh | None = static()
 
-    def objective(self, params: Any, key: Array) -> tuple[Array, Any]:
-        """The value to ascend, and what the monitor sees."""
+    def objective(self, params: Any, key: Array) -> tuple[Array, Estimate]:
+        """The value to ascend, and the same with its diagnostics."""
         channel = self.build(params)
-        watched = None if self.monitor is None else self.monitor(jax.lax.stop_gradient(channel))
         if callable(self.target):
             value = jnp.asarray(self.target(key, channel))
             if value.shape != () or value.dtype.kind != "f":
                 raise ValueError(f"target must return a real scalar, not {jax.typeof(value)}")
-            return value, watched
-        terms = self._each_target(mutual_information, key, channel, self.num_samples)
-        return jnp.stack([weight * term for weight, term in terms]).sum(), watched
-
-    def assess(self, params: Any, key: Array) -> Estimate:
-        if callable(self.target):
-            keys = jax.random.split(key, REPLICATES // 2)
-            values = jax.lax.map(lambda each: self.objective(params, each)[0], keys)
-            return unbiased(values.mean(), standard_error(values))
-        count = _FINAL_DRAWS * self.num_samples
-        terms = self._each_target(estimate, key, self.build(params), count)
-        ends = jnp.array([[weight * t.lower, weight * t.upper] for weight, t in terms])
-        return unchecked_replace(
-            terms[0][1],
-            value=sum(weight * term.value for weight, term in terms),
-            stderr=jnp.linalg.norm(jnp.stack([weight * term.stderr for weight, term in terms])),
-            lower=ends.min(1).sum(),
-            upper=ends.max(1).sum(),
-        )
-
-    def _each_target(self, function: Callable, key: Array, channel: Channel, count: int) -> list:
-        assert isinstance(self.target, dict)
+            return value, unbiased(value, jnp.zeros_like(value))
         keys = [key] if len(self.target) == 1 else jax.random.split(key, len(self.target))
-        options = {"num_samples": count, "method": self.method, "mesh": self.mesh}
-        return [
-            (weight, function(each, channel, self.prior, target=name, **options))
+        terms = [
+            (weight, estimate_with(each, channel, self.prior, name, self.plan, self.method))
             for each, (name, weight) in zip(keys, self.target.items(), strict=True)
         ]
+        total = unchecked_replace(
+            terms[0][1],
+            value=sum(weight * term.value for weight, term in terms),
+            stderr=sum(jnp.abs(weight) * term.stderr for weight, term in terms),
+            lower=sum(jnp.minimum(weight * t.lower, weight * t.upper) for weight, t in terms),
+            upper=sum(jnp.maximum(weight * t.lower, weight * t.upper) for weight, t in terms),
+        )
+        return total.value, total
+
+    def watch(self, params: Any) -> Any:
+        return None if self.monitor is None else self.monitor(self.build(params))
+
+
+def as_target(target: Target) -> Any:
+    """A function that `jit` can take, or a checked weight for each name."""
+    if callable(target):
+        return as_argument(target)
+    weights = {target: 1.0} if isinstance(target, str) else target
+    if not isinstance(weights, Mapping) or not weights:
+        raise ValueError(f"target must be a name, weights for names or a function, not {target!r}")
+    converted = {}
+    for name, weight in weights.items():
+        checks.check_choice("target", name, TARGETS)
+        converted[name] = checks.as_array(f"target[{name!r}]", weight, real=True)
+        checks.check_shape(f"target[{name!r}]", converted[name], ())
+    return converted
 
 
 def with_phi(channel: Channel, phi: Array) -> Channel:
