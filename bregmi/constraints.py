@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
-from bregmi.core.numerics import compiled, tiny
+from bregmi.core.numerics import compiled, norm
 from bregmi.core.pytree import Pytree, as_argument
 
 __all__ = ["box", "combine", "energy", "nonnegative", "orthonormal", "photon_budget", "unit_rows"]
@@ -41,30 +41,32 @@ def _project(constraint: Constraint, params: Any) -> Any:
 class _Norm(Constraint):
     """Fixes a norm, by rescaling."""
 
-    def factor(self, phi: Array) -> Array:
+    def goal(self) -> tuple[Array, int | None]:
+        """The norm to reach, and the axis along which it is taken."""
         raise NotImplementedError
 
+    def factor(self, phi: Array) -> Array:
+        size, axis = self.goal()
+        return size.astype(phi.real.dtype) / norm(phi, axis)
+
     def project(self, phi: Array) -> Array:
+        (size, axis), factor = self.goal(), self.factor(phi)
         # Every direction is equally near to zero, so take the flat one.
-        phi = jnp.where(jnp.isinf(self.factor(phi)), 1, phi)
-        return phi * self.factor(phi)
-
-
-def _norm(phi: Array, axis: int | None) -> Array:
-    largest = jnp.maximum(jnp.abs(phi).max(axis, keepdims=True), tiny(phi))
-    return largest * jnp.sqrt((jnp.abs(phi / largest) ** 2).sum(axis, keepdims=True))
+        flat = size.astype(factor.dtype) / (phi.size if axis is None else phi.shape[axis]) ** 0.5
+        is_zero = jnp.isinf(factor)
+        return jnp.where(is_zero, flat, phi * jnp.where(is_zero, 0, factor))
 
 
 class _Energy(_Norm):
     total: Array
 
-    def factor(self, phi: Array) -> Array:
-        return jnp.sqrt(self.total).astype(phi.real.dtype) / _norm(phi, None)
+    def goal(self) -> tuple[Array, int | None]:
+        return jnp.sqrt(self.total), None
 
 
 class _UnitRows(_Norm):
-    def factor(self, phi: Array) -> Array:
-        return 1 / _norm(phi, -1)
+    def goal(self) -> tuple[Array, int | None]:
+        return jnp.ones(()), -1
 
 
 class _Orthonormal(Constraint):
@@ -133,19 +135,19 @@ class _Joint(Constraint):
         return _Box(low, high).project(phi)
 
     def project(self, phi: Array) -> Array:
-        norm = self.norm
-        if norm is None:
+        fixed = self.norm
+        if fixed is None:
             return self._limit(phi)
         if all(isinstance(limit, _Nonnegative) for limit in self.limits):
-            return norm.project(self._limit(phi))
+            return fixed.project(self._limit(phi))
 
         def halve(_: Array, interval: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (interval[0] + interval[1]) / 2
-            short = norm.factor(self._limit(phi * jnp.exp(middle))) > 1
+            short = fixed.factor(self._limit(phi * jnp.exp(middle))) > 1
             return jnp.where(short, middle, interval[0]), jnp.where(short, interval[1], middle)
 
-        phi = norm.project(phi)
-        reach = jnp.full_like(norm.factor(phi), 16)
+        phi = fixed.project(phi)
+        reach = jnp.full_like(fixed.factor(phi), 16)
         return self._limit(phi * jnp.exp(jax.lax.fori_loop(0, _ROUNDS, halve, (-reach, reach))[1]))
 
     def is_met(self, phi: Array) -> Array:

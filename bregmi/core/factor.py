@@ -64,17 +64,16 @@ def _eliminate(covs: Array) -> tuple[Array, Array]:
     m = covs.shape[-1]
     rows = jnp.arange(m)[:, None, None]
 
-    def with_pivot(table: Array, i: Array | int) -> tuple[Array, Array, Array]:
-        # Carried from step to step, so that they are not recomputed for each entry.
+    def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # The pivot row and its multipliers are carried, so they are not recomputed for each entry.
+        table = carry[0] - carry[2] * carry[1]
         row = table[i]
         return table, row, jnp.where(rows > i, row[:m, None].conj() / row[i].real, 0)
 
-    def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        table, row, multipliers = carry
-        return with_pivot(table - multipliers * row, i)
-
     table = _with_identity(jnp.moveaxis(covs, 0, -1), 0)
-    table = jax.lax.fori_loop(1, m, step, with_pivot(table, 0))[0]
+    table = jax.lax.fori_loop(
+        0, m, step, (table, jnp.zeros_like(table[0]), jnp.zeros_like(table[:, :1]))
+    )[0]
     table = jnp.moveaxis(table, -1, 0)
     table *= jax.lax.rsqrt(diagonals(table[..., :m]))[..., None]
     return table[..., :m], table[..., m:]

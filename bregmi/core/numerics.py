@@ -73,6 +73,13 @@ def common_precision(tree: T) -> T:
     return jax.tree.map(promote, tree)
 
 
+def norm(array: Array, axis: int | None = None) -> Array:
+    """The Euclidean norm, without overflow or underflow. A given `axis` is kept."""
+    kept = axis is not None
+    largest = jnp.maximum(jnp.abs(array).max(axis, keepdims=kept), tiny(array))
+    return largest * jnp.sqrt((jnp.abs(array / largest) ** 2).sum(axis, keepdims=kept))
+
+
 def all_finite(tree: Any) -> Array:
     checks = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
     return functools.reduce(jnp.logical_and, checks, jnp.array(True))

@@ -24,6 +24,9 @@ from bregmi.information.overlap import Overlap, Term, can_expand
 
 Kernel = Callable[[Array, Array, Array], tuple[Array, Any]]
 
+# With this few rates in all, matrix products are not worth compiling.
+_FEW = 128
+
 
 def atom_overlap(
     key: Array,
@@ -38,10 +41,22 @@ def atom_overlap(
     With `repeat`, the draws are paired with another term's, so the atoms keep their order.
     """
     count, m = means.shape
+    if overlap.labels is None or count * m <= _FEW:
+        return _tiled_overlap(key, plan, family, overlap, means, repeat)
+    # Sums by class are then products within tiles. Larger ones are quicker, but pad more.
+    typical = count / overlap.num_classes
+    tiled, sources, places = overlap.in_tiles(max(int(min((typical * m) ** 0.5, typical / 2)), 1))
+    term = _tiled_overlap(key, plan, family, tiled, means[sources], repeat)
+    return term._replace(gradient=jax.tree.map(lambda slopes: slopes[places], term.gradient))
+
+
+def _tiled_overlap(
+    key: Array, plan: Plan, family: Family, overlap: Overlap, means: Array, repeat: Array | None
+) -> Term:
+    count, m = means.shape
     origin = overlap.weights @ means
-    classes = 0 if overlap.labels is None else overlap.num_classes
     kernel, width = _about_each_draw(family, overlap, means, origin), count * m
-    if count * m > 128 and classes <= 64:
+    if count * m > _FEW:
         natural = family.natural(means - origin, means, origin)
         divergence = family.divergence(means - origin, natural, origin)
         size = (jnp.abs(natural * (means - origin)) + divergence).sum(1).max()
@@ -49,7 +64,7 @@ def atom_overlap(
             family, overlap, means, origin, natural, unfused(divergence.sum(1))
         )
         kernel = functools.partial(jax.lax.cond, can_expand(size), fast, kernel)
-        width = max(count, width // 16) + classes * m
+        width = max(count, width // (16 if overlap.labels is None else min(overlap.tile, 16)))
         if repeat is None:
             # Along the line to the farthest atom, which is usually the main axis of the cloud.
             # Neighbours then share a stratum, which cuts the variance for spectra 5 to 40 times.
@@ -86,9 +101,6 @@ def _about_one_origin(
     least = means.min(0)
     excess, column = (means - least).T, origin[:, None]
 
-    if overlap.labels is not None:
-        by_class = unfused(overlap.membership[:, None] * excess).reshape(-1, count)
-
     def natural_at(mean_excess: Array) -> Array:
         offset = mean_excess - (origin - least)[:, None]
         return family.natural(offset, mean_excess + least[:, None], column)
@@ -100,12 +112,12 @@ def _about_one_origin(
             rows = jnp.concatenate([natural_at(excess @ probs) * importance, importance[None]])
             sums = probs @ rows.T
             return weighed.with_gradient(natural * sums[:, -1:] - sums[:, :-1])
-        within = by_class @ probs
-        within = within.reshape(overlap.num_classes, m, -1)
+        tiles = probs.reshape(-1, overlap.tile, len(weight))
+        within = overlap.tiles_by_class((means - least).reshape(-1, overlap.tile, m).mT @ tiles)
         class_excess = within / jnp.maximum(weighed.class_probs, tiny(y))[:, None]
         contrast = (natural_at(class_excess) - natural_at(unfused(within.sum(0)))) * importance
-        sums = unfused(probs @ unfused(contrast).reshape(-1, len(weight)).T).reshape(count, -1, m)
-        return weighed.with_gradient(sums[jnp.arange(count), overlap.labels])
+        sums = tiles @ unfused(contrast)[overlap.tile_labels].mT
+        return weighed.with_gradient(sums.reshape(count, m))
 
     return kernel
 

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from bregmi.channels import PoissonChannel
-from bregmi.core.numerics import all_finite, compiled, select, tiny, vmap_unless_one
+from bregmi.core.numerics import all_finite, compiled, norm, select, tiny, vmap_unless_one
 from bregmi.core.sampling import normal_quantile, uniforms
 from bregmi.information import Estimate
 from bregmi.optimize.problem import Problem
@@ -36,9 +36,8 @@ def _stream(name: str, number: Array | int) -> Array | int:
 
 
 def _size(leaf: Array) -> Array:
-    """The root mean square, without overflow or underflow."""
-    largest = jnp.maximum(jnp.abs(leaf).max(), tiny(leaf))
-    return largest * jnp.sqrt(jnp.mean(jnp.abs(leaf / largest) ** 2))
+    """The root mean square."""
+    return norm(leaf) / leaf.size**0.5
 
 
 def _scale(leaf: Array) -> Array:
