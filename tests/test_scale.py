@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import bregmi as bm
+from bregmi.core import covariance
 
 KEY = jax.random.key(0)
 
@@ -140,6 +141,16 @@ def test_structured_covariances_form_no_square_matrix(form):
         return gradient(channel, prior), belief.mean, belief.sample(KEY, 2)
 
     assert f"{n}x{n}" not in jax.jit(everything).lower(channel, prior).as_text()
+
+
+def test_factors_pushed_in_blocks_give_the_dense_result():
+    rng, n = np.random.default_rng(0), 30000
+    factors, phi = rng.normal(size=(6, n, 24)).astype("f4"), rng.normal(size=(2, n)).astype("f4")
+    pushed, slope = jax.vjp(lambda phi: covariance.push(bm.LowRank(factors), phi), phi)
+    product = phi @ factors
+    np.testing.assert_allclose(pushed, product @ product.mT, rtol=1e-3, atol=10)
+    expected = 2 * (product @ factors.mT).sum(0)
+    np.testing.assert_allclose(slope(pushed * 0 + np.eye(2))[0], expected, rtol=1e-3, atol=1)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -3,6 +3,7 @@
 The forms are isotropic (K,), diagonal (K, n), full (K, n, n) and `LowRank`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jax.typing import ArrayLike
 from bregmi.core import checks
 from bregmi.core.numerics import adjoint, diagonals, epsilon, precise, symmetric
 from bregmi.core.pytree import Pytree
+
+_BLOCK_ENTRIES = 2**20
 
 
 class LowRank(Pytree):
@@ -102,7 +105,7 @@ def push(covs: Covariances, phi: Array, one_sided: bool = False) -> Array:
     """
     m, n = phi.shape
     if isinstance(covs, LowRank):
-        left, right = _sides(jnp.einsum("in,knr->kir", phi, covs.factors), one_sided)
+        left, right = _sides(_push_factors(covs.factors, phi), one_sided)
         return left @ adjoint(right) + push(jnp.atleast_1d(covs.diagonal), phi, one_sided)
     if covs.ndim == 3:
         return _push_full(covs, phi) if one_sided else symmetric(_push_full(covs, phi))
@@ -112,6 +115,25 @@ def push(covs: Covariances, phi: Array, one_sided: bool = False) -> Array:
     if len(covs) > m:  # keeps the larger of K and m out of the intermediate array
         return (covs @ (left[:, None] * right.conj()).reshape(-1, n).T).reshape(-1, m, m)
     return jnp.einsum("in,knj->kij", left, cross(covs, right))
+
+
+def rough_push(covs: Covariances, weights: Array, phi: Array) -> Array:
+    """Σ weights[k] Φ Ω_k Φᴴ, ignoring the correlations of full matrices, which are slow to read."""
+    if isinstance(covs, LowRank):
+        return jnp.tensordot(weights, push(covs, phi), 1)
+    return (phi * (weights @ variances(covs, phi.shape[1]))) @ adjoint(phi)
+
+
+def _push_factors(factors: Array, phi: Array) -> Array:
+    """Φ F_k. The product transposes its operand, so large stacks go in blocks that stay cached."""
+    count, n, rank = factors.shape
+    product = functools.partial(jnp.einsum, "in,knr->kir", phi)
+    if factors.size <= 4 * _BLOCK_ENTRIES:
+        return product(factors)
+    most = max(_BLOCK_ENTRIES // (n * rank), 1)
+    block = max(size for size in range(1, most + 1) if count % size == 0)
+    blocks = factors.reshape(-1, block, n, rank)
+    return jax.lax.map(jax.checkpoint(product), blocks).reshape(count, -1, rank)
 
 
 def _sides(factor: Array, one_sided: bool) -> tuple[Array, Array]:

@@ -60,7 +60,7 @@ def project(
     """
     dtype = common_dtype(channel, source, interference)
     phi, noise_cov = channel.phi.astype(dtype), channel.noise_matrix.astype(dtype)
-    m, n = phi.shape
+    m = len(phi)
     sources = [source] if interference is None else [source, interference]
     pairs = len(source.weights) * (1 if interference is None else len(interference.weights))
     if not (isinstance(source, Discrete) and pairs == len(source.weights)):
@@ -78,10 +78,9 @@ def project(
             pushed.append(Components(one, jnp.zeros((1, m), dtype), jnp.zeros((1, m, m), dtype)))
         return pushed
 
-    # This first frame ignores correlations, so it costs no pass over the large covariances.
     spread = noise_cov
     for each in gaussians:
-        spread += (phi * (each.weights @ covariance.variances(each.covs, n))) @ adjoint(phi)
+        spread += covariance.rough_push(each.covs, each.weights, phi)
     frame = rough_whitener(spread)
     signal, noise = push(frame)
     measurement = frame @ noise_cov @ adjoint(frame)

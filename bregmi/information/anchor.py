@@ -74,7 +74,8 @@ def anchor_of(overlap: Overlap, mixture: Components, factor: Factor) -> Anchor:
         within = (weights / overlap.class_weights[overlap.labels])[:, None]
         means = overlap.by_class(within * offsets)
         spreads = overlap.by_class(within[..., None] * moments) - means[:, None] * means[..., None]
-        covs = jnp.concatenate([covs, spreads])
+        pooled = jnp.tensordot(overlap.class_weights, spreads, 1)[None]
+        covs = jnp.concatenate([covs, pooled, spreads])
     lumps = factorize(covs)
     # Two bounds on the information: their ratio passes 1 as the components separate.
     gap = lumps.half_logdet[0] - weights @ factor.half_logdet
@@ -82,11 +83,10 @@ def anchor_of(overlap: Overlap, mixture: Components, factor: Factor) -> Anchor:
     share = jnp.where(separation < 1, 0.85 * jnp.exp(-1.7 * jnp.maximum(separation, 0)), 0)
     class_share = share
     if overlap.labels is not None:
-        # Classes that barely differ have a small, quiet gradient, which the controls would drown.
-        class_gap = overlap.class_weights @ (lumps.half_logdet[0] - lumps.half_logdet[1:]) - 1e-3
-        entropy = -overlap.class_weights @ jnp.log(overlap.class_weights)
-        parts = jnp.stack([1.6 * class_gap / (gap + 1e-3), 1.5 * class_gap / (entropy + 1e-3)])
-        parts = jnp.where(parts > 0, jnp.minimum(parts, 1), 0)
-        share, class_share = share * parts[0], share * parts[1] ** 2
+        # The controls would drown the quiet gradient of classes that barely differ, and the
+        # second helps only where they differ in covariance.
+        gaps = lumps.half_logdet[:2] - overlap.class_weights @ lumps.half_logdet[2:] - 1e-3
+        parts = jnp.stack([1.6 / (gap + 1e-3), 2.5]) * gaps
+        share, class_share = share * jnp.where(parts > 0, jnp.minimum(parts, 1), 0)
     slope = about(centre[None], lumps.precision[:1])[0]
     return Anchor(share, class_share, jnp.where(separation < 1, slope, 0))

@@ -1,0 +1,82 @@
+"""Variance reduction must leave the mean alone, and add no noise where there was little."""
+
+import jax
+import numpy as np
+import pytest
+from reference import assert_within, over_keys
+
+import bregmi as bm
+
+
+def mixture(between, within, rank):
+    rng, labels = np.random.default_rng(0), np.arange(24) % 4
+    factors = rng.normal(size=(24, 40, rank)) / rank**0.5
+    means = between * rng.normal(size=(4, 40))[labels] + within * rng.normal(size=(24, 40))
+    prior = bm.GaussianMixture(rng.dirichlet(np.full(24, 5)), means, factors @ factors.mT, labels)
+    return bm.GaussianChannel(rng.normal(size=(6, 40)) / 40**0.5, 0.2), prior
+
+
+@jax.jit
+def class_gradients(channel, prior):
+    def information(phi, key):
+        model = channel.replace(phi=phi)
+        return bm.mutual_information(key, model, prior, target="class", num_samples=512)
+
+    keys = jax.random.split(jax.random.key(0), 64)
+    return jax.lax.map(lambda key: jax.grad(information)(channel.phi, key), keys)
+
+
+def log_posterior_loss(phi, channel, prior, key):
+    """−H(C | Y) by pathwise draws from every component, which shares no code with the rule."""
+    means = prior.means @ phi.T
+    covs = phi @ prior.covs @ phi.T + channel.noise_matrix
+    roots = jax.lax.map(jax.numpy.linalg.cholesky, covs)
+    y = means[:, None] + jax.random.normal(key, (24, 128, 6)) @ roots.mT
+    logs = jax.lax.map(lambda c: jax.scipy.stats.multivariate_normal.logpdf(y, *c), (means, covs))
+    probs = jax.nn.softmax(logs + jax.numpy.log(prior.weights)[:, None, None], 0)
+    own = (probs * (prior.labels[:, None] == prior.labels)[..., None]).sum(0)
+    return prior.weights @ jax.numpy.log(own).mean(1)
+
+
+def test_class_controls_have_mean_zero():
+    channel, prior = mixture(0.7, 0.4, 20)
+    ours = np.asarray(class_gradients(channel, prior))
+    exact, error = over_keys(lambda k: jax.grad(log_posterior_loss)(channel.phi, channel, prior, k))
+    assert_within(ours.mean(0), exact, np.hypot(error, ours.std(0) / 8))
+
+
+# With no controls the errors are 5e-3, 1.2e-3, 2.3e-4 and 2.5e-5.
+@pytest.mark.parametrize(
+    ("shape", "most"),
+    [
+        ((0.5, 0.5, 20), 4e-3),
+        ((1, 0.2, 200), 1.3e-3),
+        ((0.1, 0.1, 200), 2.3e-4),
+        ((0.3, 0.1, 200), 2.6e-5),
+    ],
+)
+def test_class_controls_add_no_noise(shape, most):
+    gradients = np.asarray(class_gradients(*mixture(*shape)))
+    assert gradients.var(0).sum() < most * (gradients.mean(0) ** 2).sum()
+
+
+@pytest.mark.parametrize("classes", [3, 70])
+def test_tiles_serve_uneven_and_empty_classes(classes):
+    rng = np.random.default_rng(0)
+    labels = np.minimum(rng.geometric(3 / (classes + 3), 600) - 1, classes - 1)
+    labels[labels == 1] = 0
+    weights, rates = rng.dirichlet(np.ones(600)), rng.gamma(2, 1, 600) + 6 * labels / classes
+
+    def exact(rates):
+        joint = weights[:, None] * jax.scipy.stats.poisson.pmf(np.arange(60), rates[:, None])
+        joint = jax.ops.segment_sum(joint, labels, classes) + 1e-15
+        return (joint * jax.numpy.log(joint / joint.sum(0) / joint.sum(1)[:, None])).sum()
+
+    def estimated(rates, key):
+        prior = bm.Discrete(weights, rates[:, None], labels)
+        return bm.mutual_information(key, bm.PoissonChannel([[1.0]]), prior, target="class")
+
+    rates = rates.astype("f4")
+    means, errors = over_keys(lambda key: jax.value_and_grad(estimated)(rates, key))
+    for mean, truth, error in zip(means, jax.value_and_grad(exact)(rates), errors, strict=True):
+        assert_within(mean, truth, error + 1e-7, 1e-3)
