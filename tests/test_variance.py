@@ -6,6 +6,7 @@ import pytest
 from reference import assert_within, over_keys
 
 import bregmi as bm
+from bregmi.information import mixtures
 
 
 def mixture(between, within, rank):
@@ -45,19 +46,18 @@ def test_class_controls_have_mean_zero():
     assert_within(ours.mean(0), exact, np.hypot(error, ours.std(0) / 8))
 
 
-# With no controls the errors are 5e-3, 1.2e-3, 2.3e-4 and 2.5e-5.
-@pytest.mark.parametrize(
-    ("shape", "most"),
-    [
-        ((0.5, 0.5, 20), 4e-3),
-        ((1, 0.2, 200), 1.3e-3),
-        ((0.1, 0.1, 200), 2.3e-4),
-        ((0.3, 0.1, 200), 2.6e-5),
-    ],
-)
-def test_class_controls_add_no_noise(shape, most):
-    gradients = np.asarray(class_gradients(*mixture(*shape)))
-    assert gradients.var(0).sum() < most * (gradients.mean(0) ** 2).sum()
+def test_class_controls_only_take_noise_away(monkeypatch):
+    shapes = [(0.5, 0.5, 20), (1, 0.2, 200), (0.1, 0.1, 200), (0.3, 0.1, 200), (0, 0.3, 4)]
+
+    def variances():
+        return np.array([np.var(class_gradients(*mixture(*s)), 0).sum() for s in shapes])
+
+    controlled = variances()
+    monkeypatch.setattr(mixtures, "anchor_of", lambda *_: None)
+    jax.clear_caches()
+    ratios = controlled / variances()
+    jax.clear_caches()
+    assert ratios.max() < 1 and ratios.mean() < 0.8, ratios
 
 
 @pytest.mark.parametrize("classes", [3, 70])

@@ -21,6 +21,7 @@ from bregmi.core.numerics import tiny, unfused
 from bregmi.core.sampling import normal_quantile, poisson_quantile
 from bregmi.inference.families import Family, Poisson
 from bregmi.information.overlap import Overlap, Term, can_expand
+from bregmi.information.tiles import in_tiles
 
 Kernel = Callable[[Array, Array, Array], tuple[Array, Any]]
 
@@ -40,18 +41,14 @@ def atom_overlap(
 
     With `repeat`, the draws are paired with another term's, so the atoms keep their order.
     """
-    count, m = means.shape
-    if overlap.labels is None or count * m <= _FEW:
-        return _tiled_overlap(key, plan, family, overlap, means, repeat)
-    # Sums by class are then products within tiles. Larger ones are quicker, but pad more.
-    typical = count / overlap.num_classes
-    tiled, sources, places = overlap.in_tiles(max(int(min((typical * m) ** 0.5, typical / 2)), 1))
-    term = _tiled_overlap(key, plan, family, tiled, means[sources], repeat)
-    return term._replace(gradient=jax.tree.map(lambda slopes: slopes[places], term.gradient))
+    estimate = functools.partial(_tiled_overlap, key, plan, family, repeat)
+    if means.size <= _FEW:
+        return estimate(overlap, means)
+    return in_tiles(estimate, overlap, means, means.shape[1])
 
 
 def _tiled_overlap(
-    key: Array, plan: Plan, family: Family, overlap: Overlap, means: Array, repeat: Array | None
+    key: Array, plan: Plan, family: Family, repeat: Array | None, overlap: Overlap, means: Array
 ) -> Term:
     count, m = means.shape
     origin = overlap.weights @ means
@@ -112,8 +109,8 @@ def _about_one_origin(
             rows = jnp.concatenate([natural_at(excess @ probs) * importance, importance[None]])
             sums = probs @ rows.T
             return weighed.with_gradient(natural * sums[:, -1:] - sums[:, :-1])
-        tiles = probs.reshape(-1, overlap.tile, len(weight))
-        within = overlap.tiles_by_class((means - least).reshape(-1, overlap.tile, m).mT @ tiles)
+        tiles = overlap.as_tiles(probs)
+        within = overlap.tiles_by_class(overlap.as_tiles(means - least).mT @ tiles)
         class_excess = within / jnp.maximum(weighed.class_probs, tiny(y))[:, None]
         contrast = (natural_at(class_excess) - natural_at(unfused(within.sum(0)))) * importance
         sums = tiles @ unfused(contrast)[overlap.tile_labels].mT

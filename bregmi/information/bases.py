@@ -75,17 +75,16 @@ class Quadratic:
         self.log_likelihoods = coefficients.at[:, -1].add(-factor.half_logdet) @ self.features
 
     def scores(self, c: Array) -> Array:
-        forms = self.packed.T
+        forms = self.overlap.as_tiles(self.packed).mT @ self.overlap.as_tiles(c)
         if self.overlap.labels is not None:
-            forms = unfused(self.overlap.membership[:, None] * forms).reshape(-1, len(c))
-        forms = (forms @ c).reshape(-1, *self.features.shape)
+            forms = self.overlap.tiles_by_class(forms)
         return -unfused(forms[:, self.unpack[:-1]] * self.y).sum(-2)
 
     def cross(self, c: Array, v: Array, own: Array | float) -> Array:
-        outer = unfused(self.y[:, None] * v[:, None])
-        sums = (c @ outer.reshape(-1, c.shape[1]).T).reshape(len(c), *outer.shape[:-1])
-        labels = self.overlap.labels
-        sums = sums[:, 0] if labels is None else sums[jnp.arange(len(c)), labels]
+        v = v if self.overlap.labels is None else v[self.overlap.tile_labels]
+        outer = unfused(self.y[:, None] * v[:, None]).reshape(len(v), -1, c.shape[1])
+        sums = jnp.einsum("tkd,tfd->tkf", self.overlap.as_tiles(c), outer)
+        sums = sums.reshape(len(c), len(self.y), -1)
         if not isinstance(own, float) or own:
             sums += own * ((c @ self.features.T)[:, self.unpack] @ self.slopes.mT)
         return _with_one(self.slopes) @ sums

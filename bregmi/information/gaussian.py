@@ -93,15 +93,15 @@ def _lift_weak_signal(
     return Components(weights, means * jnp.sqrt(gain), covs * gain), gain, paired
 
 
-def _pairs(signal: Components, noise: Components) -> Components:
-    """Every signal component added to every noise component; the signal's index runs fastest."""
-    m = signal.means.shape[1]
-    covs = noise.covs[:, None] + signal.covs
+def _pairs(fast: Components, slow: Components) -> Components:
+    """Every component of one mixture added to every one of another, whose index runs slowest."""
+    m = fast.means.shape[1]
+    covs = slow.covs[:, None] + fast.covs
     if covs.shape[:2] != (1, 1):
-        covs = jnp.broadcast_to(covs, (len(noise.weights), len(signal.weights), m, m))
+        covs = jnp.broadcast_to(covs, (len(slow.weights), len(fast.weights), m, m))
     return Components(
-        jnp.outer(noise.weights, signal.weights).ravel(),
-        (noise.means[:, None] + signal.means).reshape(-1, m),
+        jnp.outer(slow.weights, fast.weights).ravel(),
+        (slow.means[:, None] + fast.means).reshape(-1, m),
         covs.reshape(-1, m, m),
     )
 
@@ -112,23 +112,24 @@ def _rule(model: Model, constants: Any, options: _Options) -> tuple[Array, Array
     key, labels, paired, noise_factor = constants
     plan, num_classes, atoms = options
     signals, noises = len(signal.weights), len(noise.weights)
-    output, to_model = jax.vjp(_pairs, signal, noise)
+    # For classes the noise's index runs fastest, so that each signal component fills a tile.
+    by_class = num_classes is not None
+    output, to_model = jax.vjp(lambda s, n: _pairs(n, s) if by_class else _pairs(s, n), *model)
     factor = noise_factor if atoms and noises == 1 else factorize(output.covs)
     terms = []
     # Both overlaps take the same control, or paired draws would not cancel.
     anchored = signals * noises > 8
-    if num_classes is None and not (atoms and noises == 1):
+    if not by_class and not (atoms and noises == 1):
         terms.append(_log_determinants(signal, noise, factor, noise_factor))
-    if noises > 1 and num_classes is not None:
-        labels = jnp.tile(jnp.arange(signals) if labels is None else labels, noises)
+    if noises > 1 and by_class:
+        labels = jnp.repeat(jnp.arange(signals) if labels is None else labels, noises)
     if signals * noises > 1:
-        term = _overlap(
-            key, plan, Overlap(output.weights, labels, num_classes or 0), output, factor, anchored
-        )
+        overlap = Overlap(output.weights, labels, num_classes or 0, noises if by_class else 1)
+        term = _overlap(key, plan, overlap, output, factor, anchored)
         terms.append(term._replace(gradient=to_model(term.gradient)))
-    if noises > 1 and num_classes is None:
+    if noises > 1 and not by_class:
         # The noise alone is as hard to integrate but far cheaper, so it gets more draws.
-        more = min(round(signals**0.5), 8)
+        more = min(round((2 * signals) ** 0.5), 8)
         repeat = jnp.where(paired, more, 1)
         overlap = Overlap(noise.weights, None, 0)
         term = _overlap(key, plan.times(more), overlap, noise, noise_factor, anchored, repeat)

@@ -26,6 +26,7 @@ from bregmi.inference.projection import Components
 from bregmi.information.anchor import Anchor, anchor_of
 from bregmi.information.bases import Expansion, Quadratic, Whitened, about
 from bregmi.information.overlap import Overlap, Term, Weighed, can_expand
+from bregmi.information.tiles import in_tiles
 
 # The share of each covariance's slope that is transposed, which gives the least variance.
 _TRANSPOSED = 0.15
@@ -41,6 +42,24 @@ def mixture_overlap(
     anchored: bool,
 ) -> Term:
     """I(G; Y) for a mixture whose covariances have this factor."""
+    count, m = mixture.means.shape
+    expands = count > max(m, 8) * (1 if overlap.labels is None else overlap.num_classes)
+    estimate = functools.partial(_tiled_overlap, key, plan, repeat, anchored, expands)
+    if not expands:
+        return estimate(overlap, (mixture, factor))
+    return in_tiles(estimate, overlap, (mixture, factor), m * m)
+
+
+def _tiled_overlap(
+    key: Array,
+    plan: Plan,
+    repeat: Array | None,
+    anchored: bool,
+    expands: bool,
+    overlap: Overlap,
+    components: tuple[Components, Factor],
+) -> Term:
+    mixture, factor = components
     means = mixture.means
     count, m = means.shape
     precision = factor.precision
@@ -53,13 +72,12 @@ def mixture_overlap(
         return weighed.with_gradient(_moments(expansion, weighed, overlap, y, anchor))
 
     kernel, width = functools.partial(moments, Whitened), count * (m + 1)
-    classes = 1 if overlap.labels is None else overlap.num_classes
-    if count > max(m, 8) * classes:
+    if expands:
         reach = jnp.abs(means) + jnp.sqrt(diagonals(mixture.covs))
         size = (reach[:, None] * jnp.abs(precision) * reach[..., None]).sum((1, 2)).max()
         fast = functools.partial(moments, Quadratic)
         kernel = functools.partial(jax.lax.cond, can_expand(size), fast, kernel)
-        width = max(count, classes * m * m, width // 16)
+        width = max(count, len(overlap.as_tiles(means)) * m * m, width // 16)
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         own, normals = overlap.pick(u[0]), normal_quantile(u[1:])

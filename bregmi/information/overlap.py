@@ -62,40 +62,25 @@ class Overlap:
         """Sum over the components of each class."""
         if self.labels is None:
             return values
-        return self.tiles_by_class(values.reshape(-1, self.tile, *values.shape[1:]).sum(1))
+        return self.tiles_by_class(self.as_tiles(values).sum(1))
 
     def tiles_by_class(self, values: Array) -> Array:
         """Sum over the tiles of each class."""
         if self.num_classes > 64:
             return jax.ops.segment_sum(values, self.tile_labels, self.num_classes)
-        return jnp.tensordot(self.membership, values, 1)
+        members = jax.nn.one_hot(self.tile_labels, self.num_classes, dtype=values.dtype, axis=0)
+        return jnp.tensordot(members, values, 1)
+
+    def as_tiles(self, values: Array) -> Array:
+        """(components, ...) as (tiles, tile, ...). Without labels, there is one tile."""
+        return values.reshape(
+            -1, len(values) if self.labels is None else self.tile, *values.shape[1:]
+        )
 
     @property
     def tile_labels(self) -> Array:
         assert self.labels is not None
         return self.labels[:: self.tile]
-
-    @property
-    def membership(self) -> Array:
-        return jax.nn.one_hot(self.tile_labels, self.num_classes, dtype=self.weights.dtype, axis=0)
-
-    def in_tiles(self, tile: int) -> tuple["Overlap", Array, Array]:
-        """The same mixture, sorted by class and padded to whole tiles with empty components.
-
-        Also the component in each new place, and the new place of each component.
-        """
-        assert self.labels is not None
-        count, classes = len(self.labels), self.num_classes
-        order = jnp.argsort(self.labels)
-        padding = -jnp.bincount(self.labels, length=classes) % tile
-        shifts = jnp.cumsum(padding) - padding
-        places = jnp.zeros_like(order).at[order].set(jnp.arange(count) + shifts[self.labels[order]])
-        size = (count + classes * (tile - 1)) // tile * tile
-        held = jnp.full(size, -1).at[places].set(jnp.arange(count))
-        # Padding copies its tile's first component, or the last of all if the tile is unused.
-        sources = jnp.where(held < 0, jnp.repeat(held[::tile], tile), held)
-        weights = jnp.where(held < 0, 0, self.weights[sources])
-        return Overlap(weights, self.labels[sources], classes, tile), sources, places
 
     def pick(self, u: Array) -> Array:
         """The components to draw from."""

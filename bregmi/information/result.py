@@ -1,5 +1,6 @@
 """What an estimate of information reports."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -31,12 +32,12 @@ class Estimate(Pytree):
     @property
     def resolved(self) -> Array:
         """False if the bounds are so far apart that they, not `value`, are the answer."""
-        return self.upper - self.lower <= 0.04 * jnp.abs(self.value) + 4 * self.stderr
+        return self.upper - self.lower <= 0.04 * abs(self.value) + 4 * self.stderr
 
     def __str__(self) -> str:
         if self.value.ndim:
             return repr(self)
-        if not self.resolved:
+        if not jax.device_get(self).resolved:  # in NumPy, so that printing compiles nothing
             return f"between {self.lower:.4g} and {self.upper:.4g} nats (not resolved)"
         return f"{self.value:.6g} ± {self.stderr:.2g} nats"
 

@@ -158,10 +158,10 @@ def _ascend(
     if checks.is_traced(probe):
         calls = [(first, min(stop - first, BLOCK), False) for first in range(done, stop, BLOCK)]
         columns = tuple(map(np.array, zip(*calls, (0, TRIALS, True), strict=True)))
-        runs, (rest, estimates) = jax.lax.scan(lambda r, call: take(r, *call), runs, columns)
-        blocks.append(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], rest))
-        history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks)
-        return runs, history, jax.tree.map(lambda x: x[-1], estimates)
+        runs, stacked = jax.lax.scan(lambda r, call: take(r, *call), runs, columns)
+        rest = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], stacked.history)
+        history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks, rest)
+        return runs, history, jax.tree.map(lambda x: x[-1], stacked.estimates)
 
     def trimmed(history: History, count: int) -> History:
         return jax.tree.map(lambda rows: np.asarray(rows)[:count], history)
