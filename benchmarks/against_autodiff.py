@@ -1,6 +1,7 @@
 """Closed-form gradients against their rivals: one gradient, and a whole design."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +103,7 @@ def gradients(offline):
     return f"{table(header, rows)}\n\n{note}", speedups
 
 
-def ascent(method, channel, prior):
+def ascent(method, channel, prior, draws):
     """Adam on a cosine schedule at fixed energy: one loop for every gradient."""
     floor = 0 if isinstance(channel, bm.PoissonChannel) else -np.inf
     adam, norm = optax.scale_by_adam(b1=0.8, b2=0.95), jnp.linalg.norm(channel.phi)
@@ -111,7 +112,7 @@ def ascent(method, channel, prior):
         def step(i, carry):
             phi, state = carry
             key = jax.random.fold_in(problems.KEY, i)
-            gradient = jax.grad(method(channel, prior, "signal", DRAWS), 1)(key, phi)
+            gradient = jax.grad(method(channel, prior, "signal", draws), 1)(key, phi)
             gradient -= phi * jnp.vdot(phi, gradient) / norm**2
             direction, state = adam.update(gradient * norm, state)
             size = rate * norm / phi.size**0.5 * (1 + jnp.cos(jnp.pi * i / steps)) / 2
@@ -124,7 +125,22 @@ def ascent(method, channel, prior):
     return took, functools.partial(program, channel, prior)
 
 
-def designs(offline, limit=1600):
+def quickest(loops, value, goal, limit=3200):
+    """The fastest (seconds, draws, steps, rate) that reaches `goal`, or infinite seconds."""
+    found = []
+    for (draws, (_, loop)), rate in itertools.product(loops.items(), (0.1, 0.3, 1.0)):
+        for steps in np.geomspace(6.25, limit, 19).round().astype(int).tolist():
+            took, phi = seconds(loop, rate, steps)
+            if found and took > 1.5 * min(found)[0]:
+                break
+            if value(phi) >= goal:
+                took = np.median([seconds(loop, rate, steps)[0] for _ in range(3)])
+                found.append((took, draws, steps, rate))
+                break
+    return min(found, default=(np.inf, draws, limit, rate))
+
+
+def designs(offline):
     rows = []
     for name, (channel, prior) in [
         ("Gaussian, 15 × 15, m = 8", problems.digits(offline, 8, 3)),
@@ -135,21 +151,13 @@ def designs(offline, limit=1600):
             return float(bm.estimate(problems.KEY, channel.replace(phi=phi), prior).value)
 
         methods = {"closed form": closed_form, "rival": rivals_for(channel, "signal")[-1]}
-        loops = {label: ascent(method, channel, prior) for label, method in methods.items()}
-        best = max(value(loops["closed form"][1](rate, 1000)) for rate in (0.1, 0.3))
-        for label, (compiling, loop) in loops.items():
-            steps, reached = 12.5, 0
-            while reached < 0.99 * best and steps < limit:
-                steps = int(2 * steps)
-                runs = {rate: seconds(loop, rate, steps) for rate in (0.1, 0.3, 1.0)}
-                reached, rate = max((value(phi), rate) for rate, (_, phi) in runs.items())
-            cells = [
-                steps,
-                rate,
-                f"{runs[rate][0]:.2f}",
-                f"{compiling:.1f}",
-                f"{reached / best:.1%}",
-            ]
-            rows.append([name, label, *cells])
-    header = ["Problem", "Gradient", "Steps", "Best rate", "Loop, s", "Compiling, s", "Reached"]
-    return table(header, rows)
+        loops = {
+            label: {draws: ascent(method, channel, prior, draws) for draws in (DRAWS, 128, 32)}
+            for label, method in methods.items()
+        }
+        best = max(value(loops["closed form"][DRAWS][1](rate, 1000)) for rate in (0.1, 0.3))
+        for label, by_draws in loops.items():
+            took, draws, steps, rate = quickest(by_draws, value, 0.99 * best)
+            compiling = by_draws[draws][0]
+            rows.append([name, label, draws, steps, rate, f"{took:.3f}", f"{compiling:.1f}"])
+    return table(["Problem", "Gradient", "Draws", "Steps", "Rate", "Loop, s", "Compiling, s"], rows)

@@ -110,3 +110,15 @@ assert not {"sklearn", "pandas", "matplotlib"} & set(sys.modules)
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_first_import_may_happen_inside_jit():
+    script = """
+import jax
+@jax.jit
+def flat(phi):
+    import bregmi
+    return bregmi.constraints.unit_rows()(phi)
+assert flat(jax.numpy.ones((1, 4))).sum() == 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

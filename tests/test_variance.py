@@ -46,18 +46,33 @@ def test_class_controls_have_mean_zero():
     assert_within(ours.mean(0), exact, np.hypot(error, ours.std(0) / 8))
 
 
+def hard_mixtures():
+    """An empty class, an unused one, far clusters, singular covariances and a faint signal."""
+    channel, prior = mixture(0.5, 0.5, 20)
+    weights = prior.weights * (prior.labels != 1)
+    yield channel, prior.replace(weights=weights / weights.sum())
+    yield channel, prior.replace(labels=np.where(prior.labels == 1, 0, prior.labels))
+    yield channel, prior.replace(means=prior.means + 1e3 * (np.arange(24) < 12)[:, None])
+    yield mixture(0.3, 0.3, 1)
+    yield channel.replace(noise_cov=1e9), prior
+
+
 def test_class_controls_only_take_noise_away(monkeypatch):
     shapes = [(0.5, 0.5, 20), (1, 0.2, 200), (0.1, 0.1, 200), (0.3, 0.1, 200), (0, 0.3, 4)]
+    problems = [*(mixture(*shape) for shape in shapes), *hard_mixtures()]
 
-    def variances():
-        return np.array([np.var(class_gradients(*mixture(*s)), 0).sum() for s in shapes])
+    def moments():
+        gradients = np.array([class_gradients(*problem) for problem in problems], float)
+        jax.clear_caches()
+        return gradients.mean(1), gradients.var(1)
 
-    controlled = variances()
+    means, variances = moments()
     monkeypatch.setattr(mixtures, "anchor_of", lambda *_: None)
-    jax.clear_caches()
-    ratios = controlled / variances()
-    jax.clear_caches()
-    assert ratios.max() < 1 and ratios.mean() < 0.8, ratios
+    plain_means, plain_variances = moments()
+    for case in zip(means, plain_means, np.sqrt((variances + plain_variances) / 64), strict=True):
+        assert_within(*case)
+    ratios = variances.sum((1, 2)) / plain_variances.sum((1, 2))
+    assert ratios.max() < 1.01 and ratios[: len(shapes)].mean() < 0.8, ratios
 
 
 @pytest.mark.parametrize("classes", [3, 70])

@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 # This compiles a fifth sooner, and the code runs as fast.
 _QUICK_CPU_COMPILER = {"xla_backend_optimization_level": 1}
-_UNTRANSFORMED = get_opaque_trace_state()
+with jax.core.eval_context():  # the import may itself be under a transformation
+    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def precise(function: Callable[P, T]) -> Callable[P, T]:
