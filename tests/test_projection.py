@@ -1,6 +1,7 @@
 """InformationProjection as a scikit-learn estimator, and against independent references."""
 
 import pickle
+import tracemalloc
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import scipy.sparse
 from scipy.special import softmax
 from scipy.stats import multivariate_normal, poisson
+from sklearn.base import clone
 from sklearn.datasets import load_digits, load_wine
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import GridSearchCV
@@ -17,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bregmi as bm
-from bregmi.sklearn import InformationProjection
+from bregmi.sklearn import InformationProjection, KeywordGroups
 
 
 def project(m=2, **options):
@@ -66,7 +68,8 @@ def test_decoder_is_bayes_rule_on_the_exposed_model(wine):
     logs = [
         multivariate_normal(phi @ m, c).logpdf(Y) for m, c in zip(prior.means, covs, strict=True)
     ]
-    expected = softmax(np.array(logs).T + np.log(prior.weights), 1) @ np.eye(3)[prior.labels]
+    expected = softmax(np.array(logs).T, 1) * prior.weights @ np.eye(3)[prior.labels]
+    expected /= expected.sum(1, keepdims=True)
     np.testing.assert_allclose(model.predict_proba(X), expected, atol=1e-3)
     result = bm.posterior(jax.random.key(0), model.channel_, model.prior_, Y)
     np.testing.assert_allclose(model.inverse_transform(Y), result.mean, rtol=1e-3, atol=1e-3)
@@ -109,12 +112,60 @@ def test_data_frames_strings_search_and_files(wine, tmp_path):
         InformationProjection.load(tmp_path / "other")
 
 
-def test_other_rows_and_values_compile_nothing(wine, caplog):
-    X, y, model = wine
-    model.predict(X)
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        project(),
+        project(channel="poisson", brightness="unknown", method="pca"),
+        KeywordGroups(2, random_state=0),
+    ],
+    ids=["gaussian", "poisson", "keywords"],
+)
+def test_other_values_trace_nothing(wine, caplog, estimator):
+    X, y, _ = wine
+    # Duplicates leave fewer clusters, and a dark row one atom fewer.
+    other = 2 * X[[0, 70, 170]][y] * (np.arange(len(y)) > 0)[:, None]
+    clone(estimator).fit(X, y).predict(X)
     with jax.log_compiles():
-        project(noise=2.0).fit(2 * X[2::2], y[2::2]).predict(X[:7])
-    assert not [record for record in caplog.records if "Compiling" in record.message]
+        clone(estimator).fit(other, y).predict(X[:7])
+        assert not caplog.records
+        jax.jit(lambda x: x + 1)(0)
+    assert any("tracing" in record.message for record in caplog.records)
+
+
+def test_outliers_are_left_out_but_a_distant_class_is_not(wine):
+    X, y, _ = wine
+    spoilt = X.copy()
+    spoilt[0] *= 1e6
+    spoilt[100, 7] = 1e9
+    options = {"n_mixture": 1, "method": "pca"}
+    clean, model = (project(**options).fit(rows) for rows in (np.delete(X, [0, 100], 0), spoilt))
+    np.testing.assert_allclose(model.components_, clean.components_, atol=1e-8)
+    X, y = np.vstack([X, X[:2] * 100]), np.append(y, [3, 3])
+    assert (project().fit(X, y).predict(X[-2:]) == 3).all()
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_sparse_rows_stay_sparse(labelled):
+    rng, y = np.random.default_rng(0), np.arange(8000) % 2
+    words = np.column_stack(
+        [rng.integers(8000, size=(8000, 8)), 20 * y + rng.integers(20, size=8000)]
+    )
+    X = scipy.sparse.csr_array(
+        (np.ones(words.size), (np.repeat(np.arange(8000), 9), words.ravel()))
+    )
+    model = project(n_mixture=1, noise=1e-3)
+    tracemalloc.start()
+    model.fit(X[500:], y[500:] if labelled else None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 7500 * 8000 / 4
+    np.testing.assert_allclose(model.components_ @ model.components_.T, np.eye(2), atol=1e-5)
+    if labelled:
+        assert model.score(X[:500], y[:500]) > 0.9
+    else:
+        seen = model.prior_.map(model.components_).covs[0]
+        np.testing.assert_allclose(np.diag(seen), model.transform(X[500:]).var(0), rtol=0.05)
 
 
 def test_wide_sparse_rows_with_a_class_of_one():
@@ -128,13 +179,14 @@ def test_wide_sparse_rows_with_a_class_of_one():
     assert np.isfinite(dense.inverse_transform(dense.transform(X))).all()
 
 
-@pytest.mark.parametrize("rows", ["constant", "duplicates", "far apart"])
+@pytest.mark.parametrize("rows", ["constant", "duplicates", "far apart", "outlier"])
 def test_degenerate_rows(wine, rows):
     X, y, _ = wine
     X = {
         "constant": np.ones_like(X),
         "duplicates": X[[0, 70, 170]][y],
         "far apart": X + 1e6 * y[:, None],
+        "outlier": np.vstack([1e6 * X[:1], X[1:]]),
     }[rows]
     model = project().fit(X[::2], y[::2])
     assert np.isfinite(model.predict_proba(X)).all()
@@ -178,6 +230,22 @@ def test_photon_filters(digits):
     np.testing.assert_allclose(probs, weights @ np.eye(10)[y], atol=2e-4)
 
 
+@pytest.mark.parametrize("brightness", ["known", "unknown"])
+def test_probabilities_are_honest_in_bright_light(digits, brightness, tmp_path):
+    X, y, test, truth = digits
+    model = project(6, channel="poisson", photons=1e6, brightness=brightness, method="pca")
+    model.fit(X, y).save(tmp_path / "design")
+    probs = model.predict_proba_measured(counts := model.measure(test, 0))
+    accuracy = (probs.argmax(1) == truth).mean()
+    assert probs.max(1).mean() == pytest.approx(accuracy, abs=0.045)  # three standard errors
+    # A file without the field decodes as it did when it was saved: by the nearest row.
+    content = bm.load(tmp_path / "design")
+    assert content.pop("dimming") == model.sensor_.dimming
+    bm.save(tmp_path / "older", content)
+    nearest = InformationProjection.load(tmp_path / "older").predict_proba_measured(counts)
+    assert nearest.max(1).mean() > 0.99 > accuracy > (nearest.argmax(1) == truth).mean() - 0.01
+
+
 def test_unknown_brightness_reads_the_shape_alone(tmp_path):
     rng = np.random.default_rng(0)
     y = np.arange(80) % 2
@@ -215,6 +283,8 @@ def test_bad_rows_are_named(wine):
     with pytest.raises(ValueError, match="other units"):
         project().fit(X * 1e-30, y)
     with pytest.raises(ValueError, match="past the limit"):
-        project().fit(scipy.sparse.eye_array(20000, format="csr"))
+        project().fit(scipy.sparse.eye_array(100, 2**21, format="csr"))
+    with pytest.raises(ValueError, match="past the limit"):
+        project().fit(scipy.sparse.eye_array(2**21, 600, format="csr"))
     with pytest.raises(ValueError, match="2 measurements"):
         model.inverse_transform(X)

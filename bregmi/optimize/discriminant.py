@@ -1,89 +1,68 @@
 """Measurements that tell classes apart, from labelled rows: starts, regularisation, restarts."""
 
-import jax
 import numpy as np
 import scipy.linalg
-import scipy.sparse
-from scipy.special import logsumexp
 
-from bregmi.optimize.log_loss import Model, Rows, ascend, padded
+from bregmi.optimize.log_loss import Loss, Sample
+from bregmi.optimize.moments import (
+    class_means,
+    clearly_less,
+    find_clusters,
+    held_out_rows,
+    principal_axes,
+    with_discriminants,
+    within_covariance,
+    within_variance,
+)
 
-_MAX_ROWS = 2**16
-_ALL_AXES, _FEW_AXES = 512, 128
-_COMPONENTS = 3
+_MAX_ROWS = 2**15
+_MAX_LOGITS = 2**24  # rows × classes
+_MAX_TUNED = 16  # a step costs m², and later rows gain little over their start
+_FEW_AXES = 128
+_CLUSTERS = 3
 _COMPARED_CLASSES = 16
 _SPREAD = 0.25  # the weight of unequal covariances, beside unequal means, in a start
-_MAX_RESTARTS = 24
-_RATIO = 4.0  # between the variances that are tried
-_TEMPERATURES = (0.25, 0.5, 1.0, 1.5, 2.5)
-
-
-def principal_axes(seed: int, x: np.ndarray, count: int) -> np.ndarray:
-    """The `count` leading axes of the centred rows `x`, as orthonormal columns."""
-    if x.shape[1] <= _ALL_AXES:
-        return np.linalg.eigh(x.T @ x)[1][:, ::-1][:, :count]
-    from sklearn.utils.extmath import randomized_svd
-
-    axes = randomized_svd(x, min(count, len(x)), n_iter=3, random_state=seed)[2].T
-    spare = np.random.default_rng(seed).standard_normal((len(axes), count - axes.shape[1]))
-    return np.linalg.qr(np.hstack([axes, spare]))[0]
-
-
-def class_means(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """One row for each class up to the largest; that of an absent class is zero."""
-    members = scipy.sparse.csr_array((np.ones(len(x)), (classes, np.arange(len(x)))))
-    return members @ x / np.maximum(members.sum(1), 1)[:, None]
+_MAX_RESTARTS, _FINALISTS = 40, 8
+_HEAT_ROWS, _HEAT_AXES = 2000, 24
+_RATIO = 4.0  # between the ridges that are tried
+_EVIDENCE = 2.0  # standard errors, as one split of the rows is easily misled
+_ROUNDS = 4
+# A floor too early would give up a whole class that starts out wrong.
+_EARLY, _LATE, _MISTAKES = Loss(1.0, 0.05), Loss(1.5, 0.5), Loss(4.0, 0.5)
 
 
 def _search_space(seed: int, x: np.ndarray, classes: np.ndarray, m: int) -> np.ndarray:
-    """Orthonormal columns: every principal axis, or the leading ones and the discriminants beyond.
-
-    The discriminants leave out the first fifth of the rows, which will judge the ridge.
-    """
-    rows, n = x.shape
-    count = min(classes.max() + 1, 32)
-    means = class_means(x[rows // 5 :], classes[rows // 5 :])
-    if n <= _ALL_AXES:
-        axes, leading = principal_axes(seed, x, n), _FEW_AXES - count
-        variances = ((x[:2048] @ axes) ** 2).mean(0)
-        is_short = variances[leading:].sum() < 0.1 * variances.sum()
-        if n <= _FEW_AXES or rows < 8 * n or m > leading or not is_short:
-            return axes
-        spread = variances + 1e-3 * variances[leading] + 1e-300
-        axes, means = axes[:, :leading], (means @ axes / spread)[:, leading:] @ axes[:, leading:].T
-    else:
-        axes = principal_axes(seed, x, max(m, min(rows, 2 * _FEW_AXES - count)))
-        if axes.shape[1] >= rows:
-            return axes
-    beyond = np.linalg.svd(means - means @ axes @ axes.T, full_matrices=False)[2][:count]
-    return np.linalg.qr(np.hstack([axes, beyond.T]))[0]
+    """Every principal axis, or if the last hold little, the leading ones and the discriminants."""
+    (rows, n), leading = x.shape, _FEW_AXES - min(classes.max() + 1, 32)
+    axes = principal_axes(seed, x, n)
+    variances = ((x[:2048] @ axes) ** 2).mean(0)
+    is_short = variances[leading:].sum() < 0.1 * variances.sum()
+    if n <= _FEW_AXES or rows < 8 * n or m > leading or not is_short:
+        return axes
+    first = held_out_rows(rows)
+    spread = variances + 1e-3 * variances[leading] + 1e-300
+    means = class_means(x[first:], classes[first:]) @ axes / spread
+    return with_discriminants(axes[:, :leading], means[:, leading:] @ axes[:, leading:].T)
 
 
 class _Search:
     """One problem in the basis of its principal axes, scaled to unit variance within classes."""
 
     def __init__(self, seed: int, x: np.ndarray, classes: np.ndarray, m: int, noise: float) -> None:
-        self.rng, self.m = np.random.default_rng(seed), m
-        order = self.rng.permutation(len(x))[:_MAX_ROWS]
-        x, self.classes = x[order], classes[order]
+        count = min(_MAX_ROWS, _MAX_LOGITS // (classes.max() + 1))
+        x, self.classes = x[:count], classes[:count]
+        self.rng, self.m = np.random.default_rng(seed), min(m, _MAX_TUNED)
         n, self.axes = x.shape[1], _search_space(seed, x, self.classes, m)
         x = x @ self.axes
         self.unit = np.sqrt(within_variance(x, self.classes) * x.shape[1] / n)
-        self.x = x / self.unit
-        self.variances = self.x.var(0)
-        self.noise = noise / self.unit**2
-        self.components = _COMPONENTS
-        # Of the variance within classes. More measurements overfit more, so they start higher.
-        self.first_ridge = float(np.clip(m / 16, 0.125, 0.5))
-        self.rows = Rows.of(self.rng, self.x, self.classes)
+        self.x, self.noise = x / self.unit, noise / self.unit**2
 
     def added(self, ridge: float) -> float:
         """The variance that is added in every direction."""
         return max(self.noise + ridge, 1e-6)
 
-    def directions(self, kept: np.ndarray, ridge: float) -> np.ndarray:
+    def directions(self, x: np.ndarray, classes: np.ndarray, ridge: float) -> np.ndarray:
         """Where the classes' means, and then their covariances, differ most, at unit spread."""
-        x, classes = self.x[kept], self.classes[kept]
         means, sizes, d = class_means(x, classes), np.bincount(classes), x.shape[1]
         residuals = x - means[classes]
         within = residuals.T @ residuals / len(x)
@@ -96,109 +75,98 @@ class _Search:
             # Few rows for each axis give a gap by chance alone.
             weight = _SPREAD * len(own) / len(x) * len(own) / (len(own) + 4 * d)
             contrast += weight * gap @ precision @ gap
-        count = min(d, max(self.m, min(len(sizes), 4 * self.m)))
-        return scipy.linalg.eigh(contrast, noisy, subset_by_index=(d - count, d - 1))[1][:, ::-1]
+        return scipy.linalg.eigh(contrast, noisy)[1][:, ::-1]
 
-    def start(self, phi: np.ndarray, kept: np.ndarray) -> Model:
-        """Components halfway between each class's mean and some of its rows."""
-        y, classes = self.x[kept] @ phi, self.classes[kept]
-        members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
-        picks = np.concatenate([self.rng.choice(each, self.components) for each in members])
-        centres = (y[picks] + class_means(y, classes)[classes[picks]]) / 2
-        return Model.of(phi, centres, classes[picks], _COMPONENTS * len(members))
+    def sample(self, x: np.ndarray, classes: np.ndarray, view: np.ndarray, most: int) -> Sample:
+        """The rows, with each class in up to `most` clusters as the directions `view` show it."""
+        return Sample(self.rng, x, *find_clusters(self.rng, x @ view, classes, most), self.m)
 
-    def train(self, model: Model, kept: np.ndarray, ridge: float, steps: int) -> tuple:
-        """The model after `steps` on the `kept` rows, which are a cyclic run, and its loss."""
-        spreads = padded(self.variances, len(model.phi))[:, None] + 3 * self.added(ridge)
-        deviation, reach = np.float32(self.added(ridge) ** 0.5), (spreads**-0.5).astype(np.float32)
-        run = int(kept[0]), len(kept)
-        return jax.device_get(ascend(model, self.rows, *run, deviation, reach, steps))
-
-    def held_out_losses(self, model: Model, held: np.ndarray) -> np.ndarray:
-        """Each row's log-loss, at the best temperature, as added noise makes q too modest."""
-        white = np.asarray(self.rows.noise)[: len(held), : self.x.shape[1]]
-        logits = model.logits(self.x[held] + self.noise**0.5 * white)
-        logits = np.multiply.outer(_TEMPERATURES, logits)
-        own = np.where(model.labels == self.classes[held, None], logits, -1e30)
-        losses = np.minimum(logsumexp(logits, -1) - logsumexp(own, -1), 7)
-        return losses[losses.mean(1).argmin()]
-
-    def regularize(self, steps: int) -> float:
-        """Set the number of components and return a ridge, both chosen on held-out rows.
+    def regularize(self, steps: int) -> tuple[float, int]:
+        """A ridge and a number of clusters for each class, both chosen on held-out rows.
 
         The ridge walks down until those rows clearly lose, or else up while they clearly gain.
         """
-        count = len(self.x)
-        size = min(count // 5, 2000)
+        # Of the variance within classes. More measurements overfit more, so they start higher.
+        first, size = 0.05 * min(self.m, 8) ** 1.25, held_out_rows(len(self.x))
         if size < 2:
-            return self.first_ridge
+            return first, 1
         folds = []
-        for number in range(int(np.clip(400 // size, 1, 3))):
-            held, kept = np.split(np.roll(np.arange(count), -number * size), [size])
+        for number in range(int(np.clip(600 // size, 1, 5))):
+            held, kept = np.split(np.roll(np.arange(len(self.x)), -number * size), [size])
+            x, classes = self.x[kept], self.classes[kept]
             # Every trial goes on from one design, so that local optima do not decide among them.
-            start = self.start(self.directions(kept, self.first_ridge)[:, : self.m], kept)
-            phi = self.train(start, kept, self.first_ridge, steps)[0].phi[
-                : self.x.shape[1], : self.m
-            ]
-            folds.append((held, kept, phi))
+            start = self.directions(x, classes, first)[:, : self.m]
+            samples = {most: self.sample(x, classes, start, most) for most in (1, _CLUSTERS)}
+            start = samples[1].descend(start, self.added(first), _EARLY, steps)[1]
+            seen = self.rng.normal(self.x[held], self.noise**0.5)
+            folds.append((samples, start, seen, self.classes[held]))
 
-        def losses(ridge: float) -> np.ndarray:
-            parts = []
-            for held, kept, phi in folds:
-                model = self.train(self.start(phi, kept), kept, ridge, steps)[0]
-                parts.append(self.held_out_losses(model, held))
-            return np.concatenate(parts)
+        def losses(ridge: float, most: int = 1) -> np.ndarray:
+            noise, parts = self.added(ridge), []
+            for samples, start, *held in folds:
+                design = samples[most].descend(start, noise, _LATE, steps)[1]
+                # Added noise makes q too modest, and few rows too bold.
+                trials = [Loss(sharpness, 0) for sharpness in (0.5, 1, 2, 4)]
+                parts.append([samples[most].probabilities(design, noise, t, *held) for t in trials])
+            table = -np.log(np.hstack(parts) + _LATE.floor)
+            return table[table.mean(1).argmin()]
 
         # Far below the noise, or the variance of a typical axis, a ridge no longer matters.
-        lowest = max(min(np.median(self.variances), 1) / 16, self.noise / 4, 1e-6)
-        best, least = self.first_ridge, losses(self.first_ridge)
+        lowest = max(min(np.median(self.x.var(0)), 1) / 16, self.noise / 4, 1e-6)
+        best, least = first, losses(first)
         for ratio in (1 / _RATIO, _RATIO):
             ridge = best
             while lowest < ridge * ratio if ratio < 1 else ridge == best < 100:
                 ridge *= ratio
                 trial = losses(ridge)
-                if clearly_less(trial, least):
+                if clearly_less(trial, least, _EVIDENCE):
                     best, least = ridge, trial
                 elif clearly_less(least, trial):
                     break
-            if best != self.first_ridge:
+            if best != first:
                 break
         # Where one Gaussian a class does as well, it leaves the simpler arrangement.
-        self.components = 1
-        self.components = _COMPONENTS if clearly_less(least, losses(best)) else 1
-        return best
+        return best, _CLUSTERS if clearly_less(losses(best, _CLUSTERS), least, _EVIDENCE) else 1
 
-    def race(self, ridge: float, steps: int) -> np.ndarray:
-        """Φᵀ from several starts, of which the best third go on for twice as long each round.
+    def race(self, directions: np.ndarray, ridge: float, most: int, steps: int) -> np.ndarray:
+        """The best of several starts. Heats on few rows and few axes choose the finalists.
 
         Local optima are ways to arrange many classes in few dimensions, so that sets their number.
         """
-        everything = np.arange(len(self.x))
-        directions = self.directions(everything, ridge)
-        count = directions.shape[1]
-        mixes = [np.eye(count, self.m)]
-        for _ in range(min(round(((self.classes.max() + 1) / self.m) ** 2), _MAX_RESTARTS) - 1):
-            mix = self.rng.standard_normal((count, self.m)) / np.sqrt(1 + np.arange(count))[:, None]
-            mixes.append(np.linalg.qr(mix)[0])
-        models = [self.start(directions @ mix, everything) for mix in mixes]
-        length = -(-steps // 6)
-        while len(models) > 1:
-            trials = [self.train(model, everything, ridge, length) for model in models]
-            trials.sort(key=lambda trial: trial[1])
-            models, length = [model for model, _ in trials[: -(-len(trials) // 3)]], 2 * length
-        return self.train(models[0], everything, ridge, steps)[0].phi[: len(directions), : self.m]
+        classes, m, noise = self.classes.max() + 1, self.m, self.added(ridge)
+        starts = min(round(2 * (classes / m) ** 2), _MAX_RESTARTS, max(4096 // classes, 1))
+        if starts < 2:
+            return directions[:, :m]
+        leading = directions[:, : max(_HEAT_AXES, 2 * m)]
+        axes, directions = np.linalg.qr(leading)
+        rows, count = max(_HEAT_ROWS, 16 * classes), min(len(directions), max(m, classes))
+        view = directions[:, : min(count, 2 * m)]
+        heat = self.sample(self.x[:rows] @ axes, self.classes[:rows], view, most)
+        mixes = [np.eye(count, m), *self.rng.standard_normal((starts - 1, count, m))]
+        entries = [directions[:, :count] @ mix for mix in mixes]
+        heats = [heat.descend(start, noise, _EARLY, 2 * steps) for start in entries]
+        heats.sort(key=lambda result: result[0])
+        # Starts that end at the same loss have found the same arrangement.
+        distinct = np.flatnonzero(np.diff([value for value, _ in heats], prepend=-np.inf) > 1e-3)
+        final = self.sample(self.x, self.classes, axes @ view, most)
+        chosen = [axes @ heats[i][1] for i in distinct[: min(_FINALISTS, -(-starts // 3))]]
+        designs = [final.descend(start, noise, _LATE, steps)[1] for start in chosen]
+        quiet = self.added(ridge / _RATIO)
+        mistakes = [final.value_and_gradient(each, quiet, _MISTAKES)[0] for each in designs]
+        return designs[np.argmin(mistakes)]
 
-
-def clearly_less(losses: np.ndarray, others: np.ndarray) -> bool:
-    """Whether the mean of `losses` is the lower by over a standard error, on the same rows."""
-    gain = others - losses
-    return gain.mean() > max(gain.std() / len(gain) ** 0.5, 1e-3)
-
-
-def within_variance(x: np.ndarray, classes: np.ndarray) -> float:
-    """The mean variance of a feature within classes, or a stand-in where there is none."""
-    within = float(((x - class_means(x, classes)[classes]) ** 2).mean())
-    return max(within, 1e-4 * float((x**2).mean())) or 1.0
+    def polish(self, design: np.ndarray, ridge: float, most: int, steps: int) -> np.ndarray:
+        """The mean of designs under fresh noise and clusters, which cancels what each owes them."""
+        noise, designs = self.added(ridge), []
+        noisy = within_covariance(self.x, self.classes) + noise * np.eye(len(design))
+        for number in range(_ROUNDS + 1):
+            # Split classes on every other round, as even simple ones are not quite Gaussian.
+            sample = self.sample(self.x, self.classes, design, _CLUSTERS if number % 2 else most)
+            design = sample.descend(design, noise, _LATE, steps)[1]
+            designs.append(design)
+        # Any mix of a design's columns is as good, so each is first mixed to match the last.
+        last = noisy @ design
+        return np.mean([each @ np.linalg.pinv(last.T @ each) for each in designs[1:]], axis=0)
 
 
 def discriminant_rows(
@@ -211,13 +179,20 @@ def discriminant_rows(
     ridge: float | None,
     steps: int,
 ) -> tuple[np.ndarray, float]:
-    """Orthonormal rows (m, n) that keep the classes of the centred rows `x`, and the ridge.
+    """Orthonormal rows (m, n) that keep the classes of the rows `x`, and the ridge.
 
     Args:
+        x: centred, and in random order.
         noise: the variance that the instrument adds to each measurement.
         ridge: a further variance, which regularises; None chooses it on held-out rows.
+        steps: of each of the many ascents.
     """
     search = _Search(seed, x, classes, m, noise)
-    level = search.regularize(-(-steps // 4)) if ridge is None else ridge / search.unit**2
-    rows = np.linalg.qr(search.race(level, steps))[0].T
-    return rows @ search.axes.T, level * search.unit**2
+    level, most = search.regularize(steps) if ridge is None else (ridge / search.unit**2, _CLUSTERS)
+    directions = search.directions(search.x, search.classes, level)
+    design = search.polish(search.race(directions, level, most, steps), level, most, steps)
+    if m > search.m:
+        # Further rows are the mixes of the best directions that are least like the tuned ones.
+        overlap = np.linalg.solve(directions, design)[:m]
+        design = np.hstack([design, directions[:, :m] @ np.linalg.svd(overlap)[0][:, search.m :]])
+    return (search.axes @ np.linalg.qr(design)[0]).T, level * search.unit**2

@@ -1,122 +1,160 @@
-"""A lower bound on I(C;Y) that needs rows of data and no prior, and its compiled ascent.
+"""A lower bound on I(C;Y) that needs rows of data and no prior, with its gradient and its ascent.
 
-For any classifier q, I(C;Y) ≥ H(C) + E log q(C|Y). Here Y = Φ(X + E) with X a training row and E
-white noise, and q is the class posterior of a Gaussian mixture, learned along with Φ.
+For any classifier q, I(C;Y) ≥ H(C) + E log q(C|Y). Here Y is a training row, measured with noise,
+and q is Bayes's rule for the Gaussians that clusters of those same Y form. So q has no parameters
+of its own: it follows Φ, as the decoder will, and cannot learn the rows by heart.
+
+The gradient is in closed form and in NumPy, as a whole search takes less time than compiling would.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import Array
+import scipy.linalg
+import scipy.optimize
 
-from bregmi.core.numerics import compiled
+from bregmi.optimize.moments import within_covariance
 
-BATCH = 128
-_NOISE_ROWS = 4096
-_FULL_COVARIANCES = 16  # with more measurements than this, those of q are diagonal
-_RATES = (0.04, 0.015)  # for Φ, and for q
-# Late in an ascent, q is mixed with a constant, so that hopeless rows stop pulling at Φ. Any
-# earlier, a whole class that starts out wrong would be given up.
-_FLOOR = 0.5
-_UNUSED = -1e9
+_LEAST_DRAWS = 2000
 
 
-def bucket(size: int, least: int) -> int:
-    """The size to pad to, so that similar problems share one compilation."""
-    return max(least, 1 << (size - 1).bit_length())
+class Loss(NamedTuple):
+    """−log(q + `floor`), with q's logits multiplied by `sharpness`.
 
-
-def padded(array: np.ndarray, *shape: int) -> np.ndarray:
-    return np.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])
-
-
-class Rows(NamedTuple):
-    """Training rows in random order, their classes and white noise, padded and on the device."""
-
-    x: Array
-    classes: Array
-    noise: Array
-    size: int
-
-    @classmethod
-    def of(cls, rng: np.random.Generator, x: np.ndarray, classes: np.ndarray) -> "Rows":
-        count, width = bucket(len(x), 1024), bucket(x.shape[1], 16)
-        arrays = (
-            padded(x.astype(np.float32), count, width),
-            padded(classes.astype(np.int32), count),
-            rng.standard_normal((_NOISE_ROWS, width), np.float32),
-        )
-        return cls._make((*jax.device_put(arrays), len(x)))
-
-
-class Model(NamedTuple):
-    """Φᵀ (d, m); the natural parameters of q, one column a component; each component's class."""
-
-    phi: Any
-    table: Any
-    labels: Any
-
-    @classmethod
-    def of(cls, phi: np.ndarray, centres: np.ndarray, labels: np.ndarray, room: int) -> "Model":
-        """q at unit covariances, with `room` for components. Padding gets no gradient."""
-        m, count = phi.shape[1], -(-room // 16) * 16
-        m = bucket(m, 4) if m <= _FULL_COVARIANCES else m
-        table = np.zeros((_statistics(np.zeros((1, m))).shape[1], count), np.float32)
-        table[0] = _UNUSED
-        table[0, : len(labels)] = -(centres**2).sum(1) / 2
-        table[1 : 1 + centres.shape[1], : len(labels)] = centres.T
-        phi = padded(phi.astype(np.float32), bucket(len(phi), 16), m)
-        return cls(phi, table, padded(labels.astype(np.int32), count))
-
-    def logits(self, x: Any) -> Any:
-        return _statistics(x @ self.phi[: x.shape[1]]) @ self.table
-
-
-def _statistics(y: Any) -> Any:
-    """1, y and the products of its entries, in NumPy or in JAX."""
-    xp = y.__array_namespace__()
-    one = xp.concat([xp.ones_like(y[:, :1]), y], axis=1)
-    if y.shape[1] > _FULL_COVARIANCES:
-        return xp.concat([one, y * y], axis=1)
-    return (one[:, :, None] * one[:, None]).reshape(len(y), -1)
-
-
-@compiled()
-def ascend(
-    model: Model, rows: Rows, first: Any, count: Any, deviation: Any, reach: Array, steps: Any
-) -> tuple[Model, Array]:
-    """Adam on `count` rows from `first` on, and the mean log-loss of its last steps.
-
-    Args:
-        deviation: of the noise.
-        reach: (d, 1), the size of a step in each row of `model.phi`.
+    The floor keeps hopeless rows from pulling at Φ. As both grow, the loss counts mistakes.
     """
-    adam = optax.scale_by_adam(0.9, 0.99)
 
-    def loss(params: tuple[Array, Array], x: Array, classes: Array, floor: Array) -> Array:
-        logits = Model(params[0] * reach, params[1], None).logits(x)
-        own = jnp.where(model.labels == classes[:, None], logits, _UNUSED)
-        log_q = jax.nn.logsumexp(own, 1) - jax.nn.logsumexp(logits, 1)
-        return -jnp.logaddexp(log_q, floor).mean()
+    sharpness: float
+    floor: float
 
-    def step(number: Array, carry: Any) -> Any:
-        params, state, recent = carry
-        # lax.rem, as % compiles to several operations more.
-        chosen = jax.lax.rem(number * BATCH + jnp.arange(BATCH), count)
-        chosen = jax.lax.rem(first + chosen, rows.size)
-        offset = jax.lax.rem(number * 977, _NOISE_ROWS - BATCH)
-        x = rows.x[chosen] + deviation * jax.lax.dynamic_slice_in_dim(rows.noise, offset, BATCH)
-        left = (1 - number / steps).astype(x.dtype)
-        floor = jnp.where(left < 0.5, np.log(_FLOOR), _UNUSED).astype(x.dtype)
-        value, gradient = jax.value_and_grad(loss)(params, x, rows.classes[chosen], floor)
-        moves, state = adam.update(gradient, state)
-        params = tuple(p - r * left * v for p, r, v in zip(params, _RATES, moves, strict=True))
-        return params, state, 0.98 * recent + 0.02 * value
 
-    params = model.phi / reach, model.table
-    start = params, adam.init(params), jnp.float32(0)
-    (phi, table), _, recent = jax.lax.fori_loop(0, steps, step, start)
-    return Model(phi * reach, table, model.labels), recent
+class _Gaussians(NamedTuple):
+    """For each cluster: its mean, the inverse second moment of (1, y), and its logit's terms."""
+
+    means: np.ndarray
+    inverses: np.ndarray
+    table: np.ndarray
+
+
+class Sample:
+    """Rows `x` in `clusters`, whose classes are `labels`, with fixed noise for m rows of Φ.
+
+    Few rows are repeated, so that Φ cannot adapt to those draws.
+    """
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        x: np.ndarray,
+        clusters: np.ndarray,
+        labels: np.ndarray,
+        m: int,
+    ) -> None:
+        present, clusters = np.unique(clusters, return_inverse=True)
+        self.labels, self.within = labels[present], within_covariance(x, clusters)
+        # A cluster's covariance leans on the pooled one, as if by m + 1 more rows.
+        self.pooling = ((m + 1) / (m + 1 + np.bincount(clusters)))[:, None, None]
+        repeats = -(-_LEAST_DRAWS // len(x))
+        clusters = np.tile(clusters, repeats)
+        self.sizes = np.bincount(clusters)
+        self.weights = self.sizes / len(clusters)
+        # Rows lie along the last axis, so that sums over classes run over whole vectors.
+        self.x = np.tile(x.T.astype(np.float32, order="C"), repeats)
+        self.members = (clusters == np.arange(len(present))[:, None]).astype(np.float32)
+        self.own = self.labels[:, None] == self.labels[clusters]
+        self.lower = np.tri(m, dtype=bool)
+        self.draws = rng.standard_normal((m, len(clusters)), np.float32)
+
+    def value_and_gradient(
+        self, directions: np.ndarray, noise: float, loss: Loss
+    ) -> tuple[float, np.ndarray]:
+        """The mean loss of the Φ that spans the columns `directions`, and its gradient in them.
+
+        Args:
+            noise: the variance of each measurement, for orthonormal rows.
+        """
+        basis, unmix = _orthonormal(directions, noise)
+        y, products = _measured(basis, self.x, self.draws)
+        means, inverses, table = self._gaussians(products, loss)
+        probs = _softmax(table @ products)
+        right = probs * self.own
+        q = right.sum(0)
+        by_logits = (probs * q - right) / ((q + loss.floor) * len(q))
+
+        by_table = loss.sharpness * (by_logits @ products.T).reshape(inverses.shape)
+        by_moments = (inverses @ by_table @ inverses - by_table[:, :1, :1] * inverses) / 2
+        by_pooled = self.pooling * by_moments[:, 1:, 1:]
+        by_covs = self.weights[:, None, None] * by_pooled.sum(0) - by_pooled
+        by_means = (by_covs @ means[:, :, None])[:, :, 0]
+        by_moments[:, 1:, 1:] += by_covs
+        by_moments[:, 1:, 0] -= by_means
+        by_sums = (by_moments.reshape(table.shape) / self.sizes[:, None]).astype(np.float32)
+
+        slopes = np.vstack([table, by_sums])[:, len(y) :]
+        by_products = slopes.T @ np.vstack([by_logits, self.members])
+        by_y = 2 * np.einsum("ijn,jn->in", by_products.reshape(-1, *y.shape), y)
+        by_basis = self.x @ by_y.T
+        turn = by_basis.T @ basis
+        gradient = (by_basis - noise * basis @ np.where(self.lower, turn, turn.T)) @ unmix.T
+        return -np.log(q + loss.floor).mean(dtype=float), gradient
+
+    def descend(
+        self, start: np.ndarray, noise: float, loss: Loss, steps: int
+    ) -> tuple[float, np.ndarray]:
+        """The loss and the directions after `steps` of L-BFGS, in coordinates that whiten noise."""
+        root = np.linalg.cholesky(self.within + noise * np.eye(len(start)))
+        whitener = scipy.linalg.solve_triangular(root, np.eye(len(root)), lower=True)
+
+        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            directions = whitener.T @ flat.reshape(start.shape)
+            value, gradient = self.value_and_gradient(directions, noise, loss)
+            return value, (whitener @ gradient).ravel()
+
+        flat = np.linalg.qr(root.T @ start)[0].ravel()
+        options = {"maxiter": steps, "maxfun": steps, "ftol": 1e-6}
+        result = scipy.optimize.minimize(
+            objective, flat, jac=True, method="L-BFGS-B", options=options
+        )
+        return result.fun, whitener.T @ result.x.reshape(start.shape)
+
+    def probabilities(
+        self, directions: np.ndarray, noise: float, loss: Loss, x: np.ndarray, classes: np.ndarray
+    ) -> np.ndarray:
+        """q of the true `classes` of other rows `x`, which get no further noise."""
+        basis = _orthonormal(directions, noise)[0]
+        table = self._gaussians(_measured(basis, self.x, self.draws)[1], loss).table
+        probs = _softmax(table @ _measured(basis, x.T, 0.0)[1])
+        return (probs * (self.labels[:, None] == classes)).sum(0)
+
+    def _gaussians(self, products: np.ndarray, loss: Loss) -> _Gaussians:
+        size = len(self.draws) + 1
+        moments = (self.members @ products.T).reshape(-1, size, size) / self.sizes[:, None, None]
+        means = moments[:, 1:, 0]
+        covs = moments[:, 1:, 1:] - means[:, :, None] * means[:, None]
+        moments[:, 1:, 1:] += self.pooling * (covs.T @ self.weights - covs)
+        moments *= 1 + 1e-5 * np.eye(size)  # more than float32 rounds away
+        inverses = np.linalg.inv(moments)
+        table = -inverses.reshape(len(means), -1) / 2
+        table[:, 0] += np.log(self.weights) - np.linalg.slogdet(moments)[1] / 2
+        return _Gaussians(means, inverses, (loss.sharpness * table).astype(np.float32))
+
+
+def _orthonormal(directions: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
+    """Φᵀ in units of the noise, and the triangular matrix that takes `directions` to it."""
+    unmix = np.linalg.inv(np.linalg.cholesky(noise * directions.T @ directions)).T
+    return directions @ unmix, unmix
+
+
+def _measured(
+    basis: np.ndarray, x: np.ndarray, draws: np.ndarray | float
+) -> tuple[np.ndarray, np.ndarray]:
+    """(1, y) for each column of `x`, and the products of every two of its entries."""
+    y = np.ones((basis.shape[1] + 1, x.shape[1]), np.float32)
+    y[1:] = basis.T.astype(np.float32) @ x + draws
+    return y, (y[:, None] * y).reshape(-1, x.shape[1])
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """Over the first axis, and never so small as to be subnormal, which is slow."""
+    odds = np.exp(np.maximum(logits - logits.max(0), -30))
+    return odds / odds.sum(0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from bregmi.core import checks
 from bregmi.core.covariance import LowRank
-from bregmi.priors.tables import class_indices
+from bregmi.priors.tables import class_indices, usable_scale
 
 _FULL_FEATURES = 1024
 _MAX_FULL_ENTRIES = 2**30
@@ -50,7 +50,7 @@ def fit_gaussians(
             f"of {_MAX_FULL_ENTRIES:,} numbers; use covariance='low_rank' or 'diagonal'"
         )
 
-    standard = (X - X.mean(0)) / _usable_scale(np.ptp(X, axis=0))
+    standard = (X - X.mean(0)) / usable_scale(np.ptp(X, axis=0))
     clusters = []
     for label in labels:
         members = classes == label
@@ -74,11 +74,6 @@ def fit_gaussians(
         covs,
         None if y is None else np.array([c.label for c in clusters]),
     )
-
-
-def _usable_scale(ranges: np.ndarray) -> np.ndarray:
-    """Ranges of features, where a constant feature borrows the others' median."""
-    return np.where(ranges > 0, ranges, np.median(ranges[ranges > 0]) if ranges.any() else 1.0)
 
 
 def _responsibilities(seed: int, rows: np.ndarray, components: int) -> np.ndarray:
@@ -116,7 +111,7 @@ def _held_out_ridge(
     """
     n = len(ranges)
     within = np.max([np.ptp(cluster.residuals, axis=0) for cluster in clusters], axis=0)
-    scale = _usable_scale(np.where(within > 1e-9 * ranges, within, ranges))
+    scale = usable_scale(np.where(within > 1e-9 * ranges, within, ranges))
     typical = np.median(scale)
     scale = np.where(
         (scale < _SAME_UNIT * typical) & (typical < _SAME_UNIT * scale), typical, scale
@@ -171,7 +166,7 @@ def _covariances(
         return variances + ridge
     from sklearn.utils.extmath import randomized_svd
 
-    scale = _usable_scale(np.sqrt(variances.mean(0) + ridge))
+    scale = usable_scale(np.sqrt(variances.mean(0) + ridge))
     factors = np.zeros((*variances.shape, rank))
     for factor, root in zip(factors, roots, strict=True):
         _, sizes, axes = randomized_svd(root / scale, min(rank, len(root)), random_state=seed)

@@ -23,6 +23,11 @@ def as_table(X: Any) -> np.ndarray:
     return table
 
 
+def usable_scale(ranges: np.ndarray) -> np.ndarray:
+    """Ranges of features, where a constant feature borrows the others' median."""
+    return np.where(ranges > 0, ranges, np.median(ranges[ranges > 0]) if ranges.any() else 1.0)
+
+
 def class_indices(y: Any, rows: int) -> np.ndarray:
     """Classes counted from 0. Whole numbers from 0 up stay; other labels go in sorted order."""
     labels = np.asarray(y)

@@ -5,104 +5,94 @@ from typing import Any
 import jax
 import numpy as np
 import scipy.linalg
+from threadpoolctl import threadpool_limits
 
 from bregmi import constraints
 from bregmi.channels import GaussianChannel
-from bregmi.core.covariance import LowRank
 from bregmi.core.pytree import unchecked_replace
 from bregmi.optimize import design
-from bregmi.optimize.discriminant import (
+from bregmi.optimize.discriminant import discriminant_rows
+from bregmi.optimize.moments import (
     class_means,
-    discriminant_rows,
     principal_axes,
+    within_covariance,
     within_variance,
 )
 from bregmi.priors import GaussianMixture
-from bregmi.sklearn.clusters import decoding_ridge, find_clusters, fit_clusters
+from bregmi.sklearn.clusters import Clusters, with_room
+from bregmi.sklearn.frame import Frame, ranges, typical_rows, variances
 from bregmi.sklearn.sensor import Sensor, Task
 
 # A noiseless instrument has no finite information, so it gets this share of the data's variance.
 _LEAST_NOISE = 1e-4
-_SPREADS = (1e-15, 1e15)  # float32 must hold their squares
 
 
 def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: int) -> Sensor:
     """Rows that keep the classes, and a mixture whose components are found in their output."""
+    task = _tidied(task)
     assert task.classes is not None
-    origin = task.X.mean(0)
-    x = task.X - origin
     # An instrument's noise is the same in every direction; otherwise units must not matter.
-    scale = _checked(_ranges(x) if noise is None else np.full(len(origin), _spread(x)))
-    x /= scale
+    frame = Frame.of(task, ranges(task.X) if noise is None else _spread(task.X))
+    frame.check_room(mixture * task.num_classes, task.m)
+    x = frame.coordinates(task.X)
     level = within_variance(x, task.classes)
-    added = 0.0 if noise is None else noise / scale[0] ** 2
+    if frame.basis is not None:
+        missed = (variances(task.X) / frame.scale**2).sum() - x.var(0).sum()
+        level = (level * x.shape[1] + missed) / len(frame.scale)
+    added = 0.0 if noise is None else noise / frame.scale[0] ** 2
     chooses_ridge, ridge = ridge is None, None if ridge is None else ridge * level
     if task.method == "information":
-        steps = task.steps or int(np.clip(2 * len(x), 400, 1500))
-        phi, ridge = discriminant_rows(
-            task.seed, x, task.classes, task.m, noise=added, ridge=ridge, steps=steps
-        )
+        # Thousands of small products alternate between NumPy's and SciPy's pools of threads.
+        with threadpool_limits(1, "blas"):
+            phi, ridge = discriminant_rows(
+                task.seed, x, task.classes, task.m, noise=added, ridge=ridge, steps=task.steps or 12
+            )
     else:
-        phi, ridge = _plain_rows(task, x), 1e-3 * level if ridge is None else ridge
-    whitener = _whitener(x @ phi.T, task.classes, added + max(ridge, 1e-6 * level))
-    clusters = find_clusters(task, x @ (whitener @ phi).T, mixture)
+        phi, ridge = _plain_rows(task, frame, x), 1e-3 * level if ridge is None else ridge
+    whitened = _whitener(x @ phi.T, task.classes, added + max(ridge, 1e-6 * level)) @ phi
+    clusters = Clusters(task, x, whitened, mixture)
     if chooses_ridge:
-        ridge = decoding_ridge(task, x @ phi.T, clusters, added, ridge)
-    prior = fit_clusters(task, x, clusters, ridge)
-    if noise is None:
-        phi, noise = whitener @ phi / scale, _LEAST_NOISE
+        ridge = clusters.decoding_ridge(phi, added, ridge)
+    prior = frame.prior_outside(clusters.prior(phi, ridge), phi)
+    phi = frame.rows_outside(whitened) / frame.scale if noise is None else frame.rows_outside(phi)
     phi = _signed(phi)
-    return Sensor(phi, GaussianChannel(phi, noise), rescaled(prior, scale), origin)
+    return Sensor(phi, GaussianChannel(phi, noise or _LEAST_NOISE), prior, task.X.mean(0))
 
 
 def model_sensor(
-    task: Task,
-    noise: float | None,
-    ridge: float | None,
-    mixture: int,
-    nuisance: np.ndarray | None,
-    beta: float,
+    task: Task, noise: float | None, ridge: float | None, mixture: int, nuisance: Any, beta: float
 ) -> Sensor:
     """Orthonormal rows from `design`, on mixtures fitted to the signal and to any nuisance."""
-    origin = task.X.mean(0)
-    scale = _checked(_spread(task.X - origin))
-    x = (task.X - origin) / scale
-    added = _LEAST_NOISE if noise is None else noise / scale**2
-    options: dict[str, Any] = {
-        "components": mixture,
-        "regularization": "auto" if ridge is None else ridge,
-    }
-    prior = GaussianMixture.fit(task.key, x, task.classes, **options)
-    target = {"signal" if task.classes is None else "class": 1.0}
-    phi, interference, offset = _plain_rows(task, x), None, np.zeros(len(origin))
+    task = _tidied(task)
+    nuisance = None if nuisance is None else nuisance[typical_rows(nuisance)]
+    frame = Frame.of(task, _spread(task.X), nuisance)
+    frame.check_room(mixture * task.num_classes, task.m)
+    x, unit = frame.coordinates(task.X), frame.scale[0] ** 2
+    added = _LEAST_NOISE if noise is None else noise / unit
+
+    def fit(rows: np.ndarray, classes: np.ndarray | None, room: int) -> GaussianMixture:
+        options: dict[str, Any] = {"regularization": "auto" if ridge is None else ridge}
+        fitted = GaussianMixture.fit(task.key, rows, classes, components=mixture, **options)
+        return with_room(fitted, room)
+
+    prior = fit(x, task.classes, mixture * task.num_classes)
+    target, interference = {"signal" if task.classes is None else "class": 1.0}, None
+    phi = start = _plain_rows(task, frame, x)
     if nuisance is not None:
-        offset = nuisance.mean(0)
-        nuisance = (nuisance - offset) / scale
-        interference = GaussianMixture.fit(task.key, nuisance, **options)
-        target["nuisance"] = -beta
+        other = frame.coordinates(nuisance)
+        target["nuisance"], interference = -beta, fit(other, None, mixture)
+        start = _contrasting_rows(task, x, other, added)
     # For one Gaussian and no nuisance, the principal axes are the optimum.
     if task.method == "information" and (nuisance is not None or len(prior.weights) > 1):
-        start = phi if nuisance is None else _contrasting_rows(task, x, nuisance, added)
         channel = GaussianChannel(start, added, input_noise=interference)
-        options = {"constraint": constraints.orthonormal(), "steps": task.steps or 300}
+        options: Any = {"constraint": constraints.orthonormal(), "steps": task.steps or 300}
         result = design(task.key, channel, prior, target=target, progress=False, **options)
         phi = np.asarray(result.channel.phi, float)
-    phi, scales = _signed(phi), np.full(len(origin), scale)
     if interference is not None:
-        interference = shifted(rescaled(interference, scales), offset)
-    channel = GaussianChannel(phi, added * scale**2, input_noise=interference)
-    return Sensor(phi, channel, rescaled(prior, scales), origin)
-
-
-def rescaled(prior: GaussianMixture, scale: np.ndarray) -> GaussianMixture:
-    """The prior of `scale` · X, for full or low-rank covariances."""
-    means, covs = jax.device_get((prior.means, prior.covs))
-    scale = scale.astype(means.dtype)
-    if isinstance(covs, LowRank):
-        covs = LowRank(covs.factors * scale[:, None], covs.diagonal * scale**2)
-    else:
-        covs = covs * np.outer(scale, scale)
-    return unchecked_replace(prior, means=jax.device_put(means * scale), covs=jax.device_put(covs))
+        interference = shifted(frame.prior_outside(interference, phi), nuisance.mean(0))
+    prior, phi = frame.prior_outside(prior, phi), _signed(frame.rows_outside(phi))
+    channel = GaussianChannel(phi, added * unit, input_noise=interference)
+    return Sensor(phi, channel, prior, task.X.mean(0))
 
 
 def shifted(prior: GaussianMixture, offset: np.ndarray) -> GaussianMixture:
@@ -110,25 +100,16 @@ def shifted(prior: GaussianMixture, offset: np.ndarray) -> GaussianMixture:
     return unchecked_replace(prior, means=jax.device_put(means))
 
 
-def _spread(x: np.ndarray) -> float:
-    return float(np.sqrt((x**2).mean())) or 1.0
+def _tidied(task: Task) -> Task:
+    """The rows in random order, without gross outliers."""
+    order = np.random.default_rng(task.seed).permutation(typical_rows(task.X, task.classes))
+    classes = None if task.classes is None else task.classes[order]
+    return task._replace(X=task.X[order], classes=classes)
 
 
-def _ranges(x: np.ndarray) -> np.ndarray:
-    """Each feature's range, short of a few outliers. A constant one borrows the others' median."""
-    whole = np.ptp(x, axis=0)
-    ranges = np.ptp(np.quantile(x[:: -(-len(x) // 2048)], [0.005, 0.995], axis=0), axis=0)
-    ranges = np.where((ranges > 0) & (10 * ranges < whole), ranges, whole)
-    return np.where(ranges > 0, ranges, np.median(ranges[ranges > 0]) if ranges.any() else 1.0)
-
-
-def _checked(scale: Any) -> Any:
-    if not _SPREADS[0] <= np.min(scale) <= np.max(scale) <= _SPREADS[1]:
-        raise ValueError(
-            f"the features of X must vary by between {_SPREADS[0]:g} and {_SPREADS[1]:g}, but they "
-            f"vary by {np.min(scale):.3g} to {np.max(scale):.3g}; use other units"
-        )
-    return scale
+def _spread(X: Any) -> np.ndarray:
+    """One unit for every feature."""
+    return np.full(X.shape[1], np.sqrt(variances(X).mean()) or 1.0)
 
 
 def _signed(phi: np.ndarray) -> np.ndarray:
@@ -136,10 +117,9 @@ def _signed(phi: np.ndarray) -> np.ndarray:
     return phi * np.sign(np.take_along_axis(phi, np.abs(phi).argmax(1)[:, None], 1))
 
 
-def _plain_rows(task: Task, x: np.ndarray) -> np.ndarray:
+def _plain_rows(task: Task, frame: Frame, x: np.ndarray) -> np.ndarray:
     if task.method == "random":
-        normals = np.random.default_rng(task.seed).standard_normal((x.shape[1], task.m))
-        return np.linalg.qr(normals)[0].T
+        return frame.rows_inside(task.random_rows())
     return principal_axes(task.seed, x, task.m).T
 
 
@@ -155,5 +135,5 @@ def _contrasting_rows(task: Task, x: np.ndarray, nuisance: np.ndarray, noise: fl
 def _whitener(y: np.ndarray, classes: np.ndarray, noise: float) -> np.ndarray:
     """Mixes of measurements with unit spread in a class, the most discriminating first."""
     means = class_means(y, classes)[classes]
-    within = (y - means).T @ (y - means) / len(y) + noise * np.eye(y.shape[1])
+    within = within_covariance(y, classes) + noise * np.eye(y.shape[1])
     return scipy.linalg.eigh(means.T @ means / len(y), within)[1][:, ::-1].T

@@ -2,17 +2,19 @@
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from scipy.special import softmax
 
 from bregmi import constraints
 from bregmi.channels import PoissonChannel
 from bregmi.optimize import design
-from bregmi.optimize.discriminant import principal_axes
-from bregmi.optimize.log_loss import bucket, padded
+from bregmi.optimize.moments import clearly_less, principal_axes
 from bregmi.priors import Discrete, GammaTopics, Prior
-from bregmi.sklearn.sensor import Sensor, Task
+from bregmi.priors.tables import as_table
+from bregmi.sklearn.sensor import Sensor, Task, check_entries
 
 _DESIGN_ATOMS = 1024
 _DECODER_ATOMS = 16384
+_DECODER_ENTRIES = 2**26  # wide rows get fewer atoms
 _BRIGHTNESS_SHAPE = 2.0  # nine rows in ten get from a sixth of the mean light to 2.4 times it
 _NEIGHBOURS = 5
 _OVERLAP = 0.5  # squared standard deviations to those neighbours, in each measurement
@@ -25,8 +27,12 @@ def photon_sensor(task: Task, photons: float | None, dark_current: float, known:
         raise ValueError("X must hold some light for a Poisson channel, but it is all zero")
     gain = 1.0 if photons is None else photons / totals.mean()
     order = _stratified_order(task)
-    order = order if known else order[totals[order] > 0]
-    light = gain * (task.X[order] if known else task.X[order] / totals[order, None] * totals.mean())
+    order = order if known else order[np.argsort(totals[order] == 0, kind="stable")]
+    order = order[: np.clip(_DECODER_ENTRIES // task.X.shape[1], _DESIGN_ATOMS, _DECODER_ATOMS)]
+    check_entries("the prior's atoms", len(order), task.X.shape[1])
+    slots, order = len(order), order if known else order[totals[order] > 0]
+    light = as_table(task.X[order])
+    light *= gain if known else gain * totals.mean() / totals[order, None]
     classes = None if task.classes is None else task.classes[order]
 
     phi = _random_rows(task) if task.method == "random" else _principal_rows(task, light)
@@ -37,26 +43,36 @@ def photon_sensor(task: Task, photons: float | None, dark_current: float, known:
             rng = np.random.default_rng(task.seed)
             atoms = atoms * rng.gamma(_BRIGHTNESS_SHAPE, 1 / _BRIGHTNESS_SHAPE, (len(atoms), 1))
         phi = _design(task, 0.8 * phi + 0.2 * _random_rows(task), atoms, classes, dark_current)
-    weights, mean = np.full(len(light), 1 / len(light)), gain * totals.mean()
-    count = None if task.classes is None else int(task.classes.max()) + 1
+    rates = light @ phi.T + dark_current
+    dimming = 1.0 if classes is None else _honest_dimming(task.seed, rates, classes, known)
     prior: Prior
     if known:
-        prior = Discrete(weights, light, classes, count)
+        prior = _atoms(task, light, classes, slots)
     else:
+        mean = gain * totals.mean()
+        shapes = _atoms(task, light / mean, classes, slots)
         law = _BRIGHTNESS_SHAPE, _BRIGHTNESS_SHAPE / mean
-        prior = GammaTopics(weights, light / mean, *law, classes, count)
-    return Sensor(phi, PoissonChannel(phi, dark_current), prior, np.zeros(phi.shape[1]), gain)
+        labels = shapes.given_labels, shapes.num_classes
+        prior = GammaTopics(shapes.weights, shapes.atoms, *law, *labels)
+    channel = PoissonChannel(phi, dark_current)
+    return Sensor(phi, channel, prior, np.zeros(phi.shape[1]), gain, dimming)
+
+
+def _atoms(task: Task, rows: np.ndarray, classes: np.ndarray | None, slots: int) -> Discrete:
+    """Equally likely `rows`, and weightless repeats up to `slots`, so shapes follow no values."""
+    count = len(rows)
+    repeated, weights = np.arange(slots) % count, (np.arange(slots) < count) / count
+    if classes is None:
+        return Discrete(weights, rows[repeated])
+    return Discrete(weights, rows[repeated], classes[repeated], task.num_classes)
 
 
 def _design(
     task: Task, start: np.ndarray, atoms: np.ndarray, classes: np.ndarray | None, dark: float
 ) -> np.ndarray:
-    dimming, count = _dimming(atoms @ start.T + dark), len(atoms)
-    repeated = np.arange(bucket(count, 64)) % count  # the repeats have no weight
-    weights = padded(np.full(count, 1 / count), len(repeated))
-    prior = Discrete(
-        weights, dimming * atoms[repeated], None if classes is None else classes[repeated]
-    )
+    dimming = _design_dimming(atoms @ start.T + dark)
+    slots = np.clip(1 << (task.X.shape[0] - 1).bit_length(), 64, _DESIGN_ATOMS)
+    prior = _atoms(task, dimming * atoms, classes, slots)
     result = design(
         task.key,
         PoissonChannel(start, dimming * dark),
@@ -72,15 +88,15 @@ def _design(
 
 def _stratified_order(task: Task) -> np.ndarray:
     """Rows in a random order, any long start of which holds every class in proportion."""
-    order = np.random.default_rng(task.seed).permutation(len(task.X))
+    order = np.random.default_rng(task.seed).permutation(task.X.shape[0])
     if task.classes is None:
-        return order[:_DECODER_ATOMS]
+        return order
     order = order[np.argsort(task.classes[order], kind="stable")]
     places = np.concatenate([np.arange(size) / size for size in np.bincount(task.classes)])
-    return order[np.argsort(places, kind="stable")][:_DECODER_ATOMS]
+    return order[np.argsort(places, kind="stable")]
 
 
-def _dimming(rates: np.ndarray) -> float:
+def _design_dimming(rates: np.ndarray) -> float:
     """How far to dim the light until each atom can be mistaken for its neighbours.
 
     In brighter light every Φ tells the training rows apart, and the gradient says nothing.
@@ -88,6 +104,36 @@ def _dimming(rates: np.ndarray) -> float:
     distances = np.sort(4 * cdist(np.sqrt(rates), np.sqrt(rates), "sqeuclidean"))
     reach = np.median(distances[:, min(_NEIGHBOURS, len(rates) - 1)])
     return _OVERLAP * rates.shape[1] / max(reach, _OVERLAP * rates.shape[1])
+
+
+def _honest_dimming(seed: int, rates: np.ndarray, classes: np.ndarray, known: bool) -> float:
+    """The share of the counts at which rows are best classified by the other rows.
+
+    Atoms are a sample of their class. Bright light singles out the nearest and is sure of it;
+    in dimmer light its neighbours vote too.
+    """
+    rng, count = np.random.default_rng(seed), len(rates)
+    held = np.resize(np.arange(count), np.clip(2**22 // count, 256, 1024))
+    counts, totals = rng.poisson(rates[held]), rates.sum(1)
+    logs = np.log(np.maximum(rates if known else rates / (totals[:, None] + 1e-300), 1e-9))
+    own = classes[held, None] == classes
+
+    def losses(share: float) -> np.ndarray:
+        logits = np.rint(share * counts) @ logs.T - known * share * totals
+        logits[np.arange(len(held)), held] = -1e300
+        logits = np.maximum(logits - logits.max(1, keepdims=True), -50).astype(np.float32)
+        values = -np.log((softmax(logits, 1) * own).sum(1) + 1e-3)
+        return np.bincount(held, values) / np.bincount(held)
+
+    # From about one photon for each detector, up until held-out rows clearly lose.
+    shares = 0.5 ** np.arange(int(np.log2(max(rates.mean(), 1))), -1, -1)
+    best, least = shares[0], losses(shares[0])
+    for share in shares[1:]:
+        if clearly_less(least, trial := losses(share), errors=2):
+            break
+        if trial.mean() <= least.mean() + 1e-3:
+            best, least = share, trial
+    return float(best) if best < 1 and clearly_less(least, losses(1.0)) else 1.0
 
 
 def _random_rows(task: Task) -> np.ndarray:

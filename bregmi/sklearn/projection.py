@@ -11,8 +11,13 @@ from sklearn.base import (
     ClassNamePrefixFeaturesOutMixin,
     TransformerMixin,
 )
-from sklearn.metrics import r2_score
-from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils import (
+    Tags,
+    check_array,
+    check_consistent_length,
+    check_random_state,
+    gen_batches,
+)
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
@@ -23,11 +28,10 @@ from bregmi.priors import GaussianMixture
 from bregmi.priors.tables import as_table
 from bregmi.sklearn.gaussian_sensor import class_sensor, model_sensor, shifted
 from bregmi.sklearn.poisson_sensor import photon_sensor
-from bregmi.sklearn.sensor import Sensor, Task
+from bregmi.sklearn.sensor import Sensor, Task, as_stored
 
 __all__ = ["InformationProjection"]
 
-MAX_ENTRIES = 2**28
 MAX_CLASSES = 1024
 MAX_COMPONENTS = 512
 _ROWS: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
@@ -55,7 +59,7 @@ class InformationProjection(
         regularization: Gaussian only. A variance added to each feature, as a share of the data's
             own. "auto" chooses it on held-out training rows.
         method: "information", or "pca" or "random" for those baselines with the same decoder.
-        steps: of the ascent.
+        steps: of each ascent. A labelled Gaussian design makes many of 12; others make one.
 
     Attributes:
         components_: Φ, (m, n).
@@ -117,10 +121,10 @@ class InformationProjection(
         if m > n:
             raise ValueError(f"n_components={m} must not exceed n_features={n}")
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        task = Task(seed, _dense("X", X), classes, m, self.method, self.steps)
+        task = Task(seed, as_stored("X", X), classes, m, self.method, self.steps)
         if nuisance is not None:
             nuisance = validate_data(self, nuisance, reset=False, ensure_min_samples=2, **_ROWS)
-            nuisance = _dense("nuisance", nuisance)
+            nuisance = as_stored("nuisance", nuisance)
         return self._adopt(self._design(task, nuisance), labels)
 
     def transform(self, X: Any) -> np.ndarray:
@@ -170,9 +174,15 @@ class InformationProjection(
         check_is_fitted(self)
         if y is not None and self.classes_ is not None:
             return super().score(X, y, sample_weight)
-        rebuilt = self.inverse_transform(self._clean(X))
-        options = {"sample_weight": sample_weight, "multioutput": "variance_weighted"}
-        return float(r2_score(as_table(X), rebuilt, **options))
+        Y, X = self._clean(X), check_array(X, **_ROWS)
+        weights = np.ones(len(Y)) if sample_weight is None else np.asarray(sample_weight, float)
+        check_consistent_length(Y, weights)
+        mean, missed, total = weights @ X / weights.sum(), 0.0, 0.0
+        for block in gen_batches(len(Y), 1024):  # so that sparse rows are never dense at once
+            rows = as_table(X[block])
+            missed += weights[block] @ ((self.inverse_transform(Y[block]) - rows) ** 2).sum(1)
+            total += weights[block] @ ((mean - rows) ** 2).sum(1)
+        return float(1 - missed / total if total else not missed)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the fitted estimator in `bregmi.save`'s format, which holds no pickle."""
@@ -195,7 +205,7 @@ class InformationProjection(
         """Read what `save` or `bregmi design` wrote."""
         content = storage.load(path, allow_rounding=True)
         try:
-            sensor = Sensor(*(content[name] for name in Sensor._fields))
+            sensor = Sensor(**{name: content[name] for name in Sensor._fields if name in content})
             if isinstance(sensor.prior, GaussianMixture):
                 sensor = sensor._replace(prior=sensor.prior.replace(means=content["centred_means"]))
             estimator = cls(**content["params"])._adopt(sensor, content["classes"])
@@ -244,7 +254,7 @@ class InformationProjection(
         for name in filter(given[other].get, given[other]):
             raise ValueError(f"{name} applies only with channel={other!r}")
 
-    def _design(self, task: Task, nuisance: np.ndarray | None) -> Sensor:
+    def _design(self, task: Task, nuisance: Any) -> Sensor:
         if self.channel == "poisson":
             check_non_negative(task.X, "a Poisson channel")
             return photon_sensor(task, self.photons, self.dark_current, self.brightness == "known")
@@ -275,17 +285,7 @@ class InformationProjection(
             )
         if isinstance(self.channel_, PoissonChannel):
             checks.check_nonnegative("the counts Y", Y)
-            Y = np.rint(Y)  # mean counts are fractional
         return self.sensor_.infer(Y, statistic)
-
-
-def _dense(name: str, X: Any) -> np.ndarray:
-    if X.shape[0] * X.shape[1] > MAX_ENTRIES:
-        raise ValueError(
-            f"{name} has shape {X.shape}, past the limit of {MAX_ENTRIES:,} entries; fit on a "
-            "sample of its rows, or use KeywordGroups for sparse counts"
-        )
-    return X.toarray() if hasattr(X, "toarray") else X
 
 
 def _check_number(name: str, value: Any, positive: bool = False) -> None:
