@@ -57,6 +57,19 @@ def test_design_reports_and_saves(run):
         assert file.readline().endswith(",'=1+1\n")
 
 
+def test_a_nuisance_is_suppressed_and_its_leak_reported(run):
+    rng = np.random.default_rng(0)
+    write("signal.csv", ["a", "b"], rng.normal(size=(400, 2)) * [1, 3])
+    write("glare.csv", ["b", "note", "a"], rng.normal(size=(400, 3)) * [2, 1, 0.01] + 5)
+    printed = run("design signal.csv -m 1 --noise 0.01 --nuisance glare.csv --beta 10")
+    leaks = [float(line[0].split()[-1]) for line in printed if line and "+/-" in line[0]]
+    # PCA measures b alone, and so leaks log(1 + 4 / 9) / 2 nats.
+    assert leaks[0] < 0.02 and leaks[1] == pytest.approx(0.184, abs=0.06)
+    phi = np.loadtxt("signal-design-phi.csv", delimiter=",", skiprows=1)
+    np.testing.assert_allclose(phi, [1, 0], atol=0.03)
+    assert len(run("apply signal-design.bregmi signal.csv")) == 401
+
+
 def test_rows_in_any_order_and_measurements_agree(run):
     expected = run("apply wine-design.bregmi wine.csv")
     classes = np.array([row[0] for row in expected[1:]])

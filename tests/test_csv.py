@@ -84,6 +84,7 @@ def test_any_mix_of_habits(
         (with_cell(5, 3, "OAK"), "both 'OAK' and 'oak'"),
         (with_cell(11, 3, '"oak'), "quotes"),
         (CLEAN + ",".join(f"{total:.2f}" for total in X.sum(0)) + ",Total\n", "line 14.*totals"),
+        (CLEAN + "7,9000,8,Total\n", "line 14 is a summary"),
         (CLEAN + "Measured in May\n", "line 14"),
         ("a;b;kind\n1.234;5;x\n7;8;y\n", "--decimal"),
     ],

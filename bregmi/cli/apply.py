@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 from bregmi.channels import PoissonChannel
-from bregmi.cli.output import as_csv, check_outputs, write_text
+from bregmi.cli.output import as_csv, check_outputs, feature_header, write_text
 from bregmi.cli.tables import Table, note, read_table
 from bregmi.sklearn.projection import InformationProjection
 
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
         accuracy = (sensor.predict_measured(Y).astype(str) == table.labels).mean()
         note(f"accuracy {accuracy:.1%} on {len(Y)} rows")
     if options.reconstruct or sensor.classes_ is None:
-        header = features or [f"x{i + 1}" for i in range(sensor.n_features_in_)]
+        header = feature_header(features, sensor.n_features_in_)
         text = as_csv(header, sensor.inverse_transform(Y).tolist())
     else:
         probs = sensor.predict_proba_measured(Y)

@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     stderr: float
     accuracy: float | None
     error: float
+    leak: float | None
 
 
 def split(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
@@ -57,12 +58,20 @@ def compare(
         missed = ((sensor.inverse_transform(measured) - truth) ** 2).sum()
         error = missed / (((truth - X[~held].mean(0)) ** 2).sum() or 1.0)
         if labels is None:
-            result = estimate(jax.random.key(0), sensor.channel_, sensor.prior_, num_samples=4096)
-            scores = float(result.value), float(result.stderr), None
+            (nats, stderr), accuracy = _model_information(sensor, "signal"), None
         else:
-            scores = _class_scores(sensor, measured, labels[tested], held.sum())  # type: ignore[assignment]
-        outcomes[name] = Outcome(sensor, measured[: held.sum()], *scores, error)
+            nats, stderr, accuracy = _class_scores(sensor, measured, labels[tested], held.sum())
+        leak = None if nuisance is None else _model_information(sensor, "nuisance")[0]
+        outcomes[name] = Outcome(
+            sensor, measured[: held.sum()], nats, stderr, accuracy, error, leak
+        )
     return outcomes
+
+
+def _model_information(sensor: InformationProjection, target: str) -> tuple[float, float]:
+    problem = jax.random.key(0), sensor.channel_, sensor.prior_
+    result = estimate(*problem, target=target, num_samples=4096)
+    return float(result.value), float(result.stderr)
 
 
 def _class_scores(
@@ -78,12 +87,13 @@ def _class_scores(
 
 
 def report(outcomes: dict[str, Outcome]) -> str:
-    labelled = outcomes["designed"].accuracy is not None
-    lines = [f"{'':10}{'nats':>15}{'accuracy':>11}{'reconstruction error':>23}"]
+    heading = f"{'':10}{'nats':>15}{'accuracy':>11}{'reconstruction error':>23}"
+    lines = [heading + ("" if outcomes["designed"].leak is None else f"{'nuisance nats':>16}")]
     for name, each in outcomes.items():
-        nats, accuracy = f"{each.nats:.2f} +/- {each.stderr:.2f}", "-"
-        accuracy = f"{each.accuracy:.1%}" if labelled else accuracy
-        lines.append(f"  {name:8}{nats:>15}{accuracy:>11}{each.error:>23.1%}")
+        nats = f"{each.nats:.2f} +/- {each.stderr:.2f}"
+        accuracy = "-" if each.accuracy is None else f"{each.accuracy:.1%}"
+        leak = "" if each.leak is None else f"{each.leak:>16.2f}"
+        lines.append(f"  {name:8}{nats:>15}{accuracy:>11}{each.error:>23.1%}{leak}")
     return "\n".join(lines)
 
 

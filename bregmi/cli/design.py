@@ -10,7 +10,7 @@ import numpy as np
 from bregmi import plots
 from bregmi.cli.comparison import compare, legend, report, split
 from bregmi.cli.numbers import parse
-from bregmi.cli.output import as_csv, check_outputs, write_figure, write_text
+from bregmi.cli.output import as_csv, check_outputs, feature_header, write_figure, write_text
 from bregmi.cli.tables import Table, read_table
 from bregmi.sklearn.projection import InformationProjection
 
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
     if table.names:
         sensor.feature_names_in_ = np.array(table.names, object)
     sensor.save(paths[0], options.overwrite)
-    header = table.names or [f"x{i + 1}" for i in range(X.shape[1])]
+    header = feature_header(table.names, X.shape[1])
     write_text(paths[1], as_csv(header, phi.tolist()), options.overwrite)
     write_figure(paths[2], figure, options.overwrite)
     print("Saved", ", ".join(map(str, paths)))

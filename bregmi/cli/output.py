@@ -21,6 +21,10 @@ def check_outputs(paths: Iterable[Path], inputs: Iterable[Path | None], overwrit
             raise ValueError(f"{path} already exists; choose another with -o, or pass --overwrite")
 
 
+def feature_header(names: Sequence[str] | None, count: int) -> Sequence[str]:
+    return names or [f"x{i + 1}" for i in range(count)]
+
+
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

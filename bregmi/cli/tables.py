@@ -21,6 +21,7 @@ from bregmi.priors.tables import as_table
 MAX_CSV_BYTES = 2**28
 MAX_NPZ_BYTES = 2**31
 _INDEX_NAME = re.compile(r"|#|unnamed: \d+|(.*[ _.])?(id|index)|idx|row|no\.?|nr\.?", re.IGNORECASE)
+_SUMMARY = r"\b(totals?|sum|average|mean)\b"
 _NO_LABEL = {"", "#N/A", "N/A", "NaN", "nan", "NULL", "<NA>"}
 
 
@@ -180,9 +181,9 @@ def _numbers(grid: Grid, names: list[str], chosen: list[int], decimal: str | Non
 def _refuse_summary(grid: Grid, X: np.ndarray) -> None:
     """Spreadsheets often end with a row of totals or averages, which is no sample."""
     for row in range(max(len(X) - 4, 4), len(X)):
-        spread = X[:row].std(0)
+        spread, cells = X[:row].std(0), grid.rows[row]
+        named = re.search(_SUMMARY, " ".join(cells), re.IGNORECASE)
         for kind, summary in ("totals", X[:row].sum(0)), ("averages", X[:row].mean(0)):
-            named = re.search(r"(?i)\b(total|sum|average|mean)\b", " ".join(grid.rows[row]))
             close = np.abs(X[row] - summary) <= (0.1 if named else 1e-4) * spread
             if (
                 close.all()
@@ -190,6 +191,11 @@ def _refuse_summary(grid: Grid, X: np.ndarray) -> None:
                 and not (X[:row] == X[row]).all(1).any()
             ):
                 raise ValueError(f"line {grid.lines[row]} holds the columns' {kind}; remove it")
+        # The formula may cover other rows, such as a header of wavelengths.
+        for cell in cells:
+            is_title = re.fullmatch(rf"(grand )?{_SUMMARY}:?", cell, re.IGNORECASE)
+            if is_title and sum(cell in other for other in grid.rows) == 1:
+                raise ValueError(f"line {grid.lines[row]} is a summary ({cell!r}); remove it")
 
 
 def _labels(grid: Grid, cells: Sequence[str], name: str) -> np.ndarray:

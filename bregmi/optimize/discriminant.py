@@ -86,8 +86,10 @@ class _Search:
 
         The ridge walks down until those rows clearly lose, or else up while they clearly gain.
         """
-        # Of the variance within classes. More measurements overfit more, so they start higher.
-        first, size = 0.05 * min(self.m, 8) ** 1.25, held_out_rows(len(self.x))
+        # Of the variance within classes. More measurements, and fewer rows for each axis, overfit.
+        (rows, d), size = self.x.shape, held_out_rows(len(self.x))
+        first = min(0.05 * min(self.m, 8) ** 1.25 * max(30 * d / rows, 1) ** 0.5, 1.0)
+        first = max(first - self.noise, first / _RATIO**2)  # the instrument's noise serves as well
         if size < 2:
             return first, 1
         folds = []
