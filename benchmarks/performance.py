@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import against_autodiff
+import features
 import interfaces
 import jax
 from matplotlib.figure import Figure
@@ -42,6 +43,7 @@ SECTIONS = {
     "gradients": gradients,
     "designs": against_autodiff.designs,
     "interfaces": lambda _offline: interfaces.sweep(),
+    "features": lambda _offline: features.sweep(),
     "growth": growth,
 }
 

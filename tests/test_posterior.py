@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_within, problem
-from scipy import stats
+from scipy import special, stats
 
 import bregmi as bm
 from bregmi.core.sampling import poisson_quantile
@@ -135,3 +135,23 @@ def test_fit_recovers_a_mixture_in_any_units(key):
         np.testing.assert_allclose(fitted.weights[order], truth.weights, atol=0.015)
         np.testing.assert_allclose(fitted.means[order] / unit - offset, truth.means, atol=0.06)
         np.testing.assert_allclose(fitted.covs[order] / np.outer(unit, unit), truth.covs, atol=0.1)
+
+
+@pytest.mark.parametrize("brightness", [0.01, 30, 1e6])
+def test_many_atoms_match_the_pmf(key, brightness):
+    rng = np.random.default_rng(0)
+    rates = brightness * rng.gamma(4, size=(1024, 4)) * (rng.random((1024, 4)) > 0.05)
+    rates = np.repeat(rates[::2], 2, 0) + brightness**0.5 * np.tile([0, 1], 512)[:, None]
+    prior, channel = bm.Discrete.fit(key, rates), bm.PoissonChannel(np.eye(4))
+    y = rng.poisson(rates[:20])
+    logs = stats.poisson.logpmf(y[:, None], np.asarray(prior.atoms, float)).sum(-1)
+    belief = bm.posterior(key, channel, prior, y)
+    np.testing.assert_allclose(belief.class_probs, special.softmax(logs, 1), atol=2e-4)
+    exact = special.logsumexp(logs, 1) - np.log(1024)
+    np.testing.assert_allclose(belief.log_evidence, exact, atol=5e-4)
+
+    def evidence(gain):
+        return bm.posterior(key, channel.replace(phi=gain * np.eye(4)), prior, y).log_evidence.sum()
+
+    slope = (y - np.asarray(belief.mean)).sum()
+    np.testing.assert_allclose(jax.grad(evidence)(1.0), slope, rtol=2e-3, atol=brightness * 1e-4)

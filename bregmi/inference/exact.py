@@ -1,5 +1,7 @@
 """Exact posteriors: Gaussian mixtures (Coutts et al., eq 14 to 25), and atoms on either channel."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,10 +10,10 @@ from bregmi.channels import GaussianChannel, PoissonChannel
 from bregmi.core import covariance
 from bregmi.core.draws import map_rows
 from bregmi.core.factor import factorize
-from bregmi.core.numerics import adjoint, diagonals, unfused
+from bregmi.core.numerics import adjoint, diagonals, epsilon, in_whole_batch, unfused
 from bregmi.core.sampling import categorical_quantile, uniforms
 from bregmi.inference.belief import Belief, Conditioner
-from bregmi.inference.families import floor_rates, poisson_log_likelihood
+from bregmi.inference.families import Poisson, floor_rates, poisson_log_likelihood
 from bregmi.inference.projection import Source, locations, project, roles
 from bregmi.priors import Discrete, GaussianMixture
 
@@ -50,16 +52,40 @@ def poisson_atoms(channel: PoissonChannel, prior: Discrete, target: str) -> Cond
     poison = jnp.where(prior.is_valid() & (rates >= 0).all(), 0, jnp.nan)
     log_weights = jnp.log(prior.weights / prior.weights.sum()) + poison
 
+    # With the floor, counts that no atom could give go to the atoms that come closest.
+    log_likelihoods = _count_likelihoods(jnp.where(rates > 0, rates, floor_rates(rates)))
+
     def condition(_key: Array, y: Array) -> Belief:
-        # With the floor, counts that no atom could give go to the atoms that come closest.
-        floored = jnp.where(rates > 0, rates, floor_rates(rates))
-        log_joint = log_weights + poisson_log_likelihood(y, floored).sum(-1)
-        belief = _Weighted(prior.atoms, log_joint[None])
-        possible = (prior.weights > 0) & ((rates > 0) | (y == 0)).all(-1)
+        belief = _Weighted(prior.atoms, (log_weights + log_likelihoods(y))[None])
+        possible = (prior.weights > 0) & ((rates == 0).astype(y.dtype) @ y == 0)
         belief.log_evidence += jnp.where(possible.any(), 0, -jnp.inf)
         return belief
 
     return condition, rates.size + prior.dimension
+
+
+def _count_likelihoods(rates: Array) -> Callable[[Array], Array]:
+    """y -> log p(y | rates[k]); for many rates as one product, wherever that does not cancel."""
+
+    def entrywise(y: Array) -> Array:
+        return poisson_log_likelihood(y, rates).sum(-1)
+
+    if rates.size < 4096:
+        return entrywise
+    origin = jax.lax.stop_gradient(rates.mean(0))
+    natural = Poisson.natural(rates - origin, rates, origin)
+    divergence = unfused(Poisson.divergence(rates - origin, natural, origin).sum(1))
+
+    def product(y: Array) -> Array:
+        return natural @ (y - origin) - divergence + poisson_log_likelihood(y, origin).sum()
+
+    def log_likelihoods(y: Array) -> Array:
+        # A likely atom's terms are about as large as those of an atom at y itself.
+        offset = y - origin
+        size = jnp.abs(offset * Poisson.natural(offset, jnp.maximum(y, 1), origin)).sum()
+        return jax.lax.cond(in_whole_batch(size * epsilon(y) < 1e-4), product, entrywise, y)
+
+    return log_likelihoods
 
 
 def gaussian_sources(channel: GaussianChannel, prior: Source, target: str) -> Conditioner:
