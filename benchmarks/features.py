@@ -26,7 +26,8 @@ def calls(m, n, count, rows, folder):
     batch = bm.Discrete.fit(KEY, X[:1000], y[:1000])
     words = sparse.random_array((rows, 40 * n), density=0.01, format="csr", rng=0).ceil()
     experiment = bm.Experiment(counter, atoms)
-    shifted = mixture.replace(means=mixture.means + 0.1)
+    near = mixture.map(np.eye(n // 8, n))
+    shifted = near.replace(means=near.means + 0.1)
     csv, saved = Path(folder, "rows.csv"), Path(folder, "rows-design.bregmi")
     header = ",".join(["class", *(f"x{i}" for i in range(n))])
     np.savetxt(csv, np.column_stack([y, X]), "%.5g", ",", header=header, comments="")
@@ -52,7 +53,7 @@ def calls(m, n, count, rows, folder):
         "`design_binary`": lambda: bm.design_binary(KEY, counter, atoms),
         "`design_masks`": lambda: bm.design_masks(KEY, atoms, num_masks=m, exposure=50 * m / n),
         "`mmse_matrix`": lambda: bm.mmse_matrix(KEY, channel, mixture),
-        "`relative_entropy`": lambda: bm.relative_entropy(KEY, mixture, shifted),
+        "`relative_entropy`, on n / 8 features": lambda: bm.relative_entropy(KEY, near, shifted),
         "`InformationProjection.fit`": lambda: projection.fit(X, y).components_,
         "`InformationProjection.predict`": lambda: projection.predict(X),
         "`KeywordGroups.fit`": lambda: KeywordGroups(m, random_state=0).fit(words, y).components_,

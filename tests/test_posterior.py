@@ -155,3 +155,14 @@ def test_many_atoms_match_the_pmf(key, brightness):
 
     slope = (y - np.asarray(belief.mean)).sum()
     np.testing.assert_allclose(jax.grad(evidence)(1.0), slope, rtol=2e-3, atol=brightness * 1e-4)
+
+
+def test_many_draws_from_wide_components_have_their_covariances(key):
+    rng = np.random.default_rng(0)
+    roots = rng.normal(size=(4, 12, 12)) / 12**0.5
+    prior = bm.GaussianMixture([0.6, 0, 0.1, 0.3], rng.normal(size=(4, 12)), roots @ roots.mT)
+    x, labels = map(np.asarray, prior.sample(key, 20000))
+    for k in (0, 2, 3):
+        cov, rows = np.asarray(prior.covs[k]), x[labels == k]
+        error = np.sqrt((np.outer(np.diag(cov), np.diag(cov)) + cov**2) / len(rows))
+        assert_within(np.cov(rows.T), cov, error)

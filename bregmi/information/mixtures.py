@@ -22,6 +22,7 @@ from bregmi.core.draws import Plan, average
 from bregmi.core.factor import Factor
 from bregmi.core.numerics import diagonals, epsilon, tiny, unfused
 from bregmi.core.sampling import normal_quantile
+from bregmi.core.tiling import apply_own
 from bregmi.inference.projection import Components
 from bregmi.information.anchor import Anchor, anchor_of
 from bregmi.information.bases import Expansion, Quadratic, Whitened, about
@@ -81,7 +82,7 @@ def _tiled_overlap(
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         own, normals = overlap.pick(u[0]), normal_quantile(u[1:])
-        y = means[own].T + jnp.einsum("dij,jd->id", factor.root[own], normals)
+        y = (means[own] + apply_own(factor.root, own, normals.T)).T
         return kernel(jnp.concatenate([y, jnp.ones_like(u[:1])]), own, weight)
 
     series, (weights_gradient, (cross, controls)) = average(

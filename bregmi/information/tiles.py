@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bregmi.core.tiling import tile_layout
 from bregmi.information.overlap import Overlap, Term
 
 
@@ -24,15 +25,8 @@ def in_tiles(
     tile = int(min((typical * features) ** 0.5, typical / 2))
     if labels is None or tile < 2 * overlap.tile:
         return estimate(overlap, components)
-    order = jnp.argsort(labels)
-    padding = -jnp.bincount(labels, length=classes) % tile
-    shifts = jnp.cumsum(padding) - padding
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(count) + shifts[labels[order]])
-    size = (count + classes * (tile - 1)) // tile * tile
-    held = jnp.full(size, -1).at[places].set(jnp.arange(count))
-    # Padding copies its tile's first component, or the last of all if the tile is unused.
-    sources = jnp.where(held < 0, jnp.repeat(held[::tile], tile), held)
-    weights = jnp.where(held < 0, 0, overlap.weights[sources])
+    sources, is_padding, places = tile_layout(labels, classes, tile)
+    weights = jnp.where(is_padding, 0, overlap.weights[sources])
     tiled = Overlap(weights, labels[sources], classes, tile)
     term = estimate(tiled, jax.tree.map(lambda leaf: leaf[sources], components))
     return term._replace(gradient=jax.tree.map(lambda slopes: slopes[places], term.gradient))

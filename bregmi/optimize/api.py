@@ -21,11 +21,12 @@ from bregmi.core.pytree import as_argument, unchecked_replace
 from bregmi.inference.support import raise_if_nan
 from bregmi.information import Estimate
 from bregmi.optimize.ascent import BLOCK, Block, advance, start
-from bregmi.optimize.conclusion import TRIALS, conclude
+from bregmi.optimize.conclusion import ALL_TRIALS, USUAL_TRIALS, conclude
 from bregmi.optimize.problem import Problem, Target, as_target, with_phi
 from bregmi.optimize.result import FINISHED, PAUSED, Checkpoint, Design, History, Run
 from bregmi.priors import Prior
 
+Take = Callable[[Run, Any, Any, Any], tuple[Run, Block]]
 _SECONDS_PER_CALL = 0.25
 
 
@@ -98,8 +99,17 @@ def design(
     def take(runs: Run, first: Any, count: Any, trying: Any) -> tuple[Run, Block]:
         return advance(key, problem, runs, optimizer, first, count, steps, trying)
 
-    runs, history, trials = _ascend(take, runs, blocks, stop, progress)
-    params, estimate, winner, values, code = conclude(runs, trials)
+    # Taking no steps shows whether anything is traced, even inside the user's own functions.
+    probe = take(runs, 0, 0, False)[1]
+    if checks.is_traced(probe):
+        runs, history, trials = _ascend_traced(take, runs, blocks, stop)
+        outcome = conclude(runs, trials)
+    else:
+        runs, history = _ascend(take, runs, [*blocks, _trimmed(probe, 0)], stop, progress)
+        outcome = conclude(runs, take(runs, 0, USUAL_TRIALS, True)[1].estimates)
+        if np.asarray(outcome[-1]) != FINISHED:
+            outcome = conclude(runs, take(runs, 0, ALL_TRIALS, True)[1].estimates)
+    params, estimate, winner, values, code = outcome
     channel = build(params)
     if not callable(target):
         raise_if_nan(estimate.value, channel)
@@ -144,30 +154,30 @@ def _check_resumable(resume: Design, fresh: Run, stop: int) -> None:
         raise ValueError(f"resume has taken {len(resume.history)} steps, more than {stop}")
 
 
-def _ascend(
-    take: Callable[[Run, Any, Any, Any], tuple[Run, Block]],
-    runs: Run,
-    blocks: list[History],
-    stop: int,
-    progress: bool | None,
+def _ascend_traced(
+    take: Take, runs: Run, blocks: list[History], stop: int
 ) -> tuple[Run, History, Estimate]:
-    """Step until `stop` or an interrupt, then try the results. The history is (steps, restarts)."""
+    """Every step and then the trials, in one scan so that they compile once."""
     done = sum(map(len, blocks))
-    # Taking no steps shows whether anything is traced, even inside the user's own functions.
-    probe = take(runs, done, 0, False)[1]
-    if checks.is_traced(probe):
-        calls = [(first, min(stop - first, BLOCK), False) for first in range(done, stop, BLOCK)]
-        columns = tuple(map(np.array, zip(*calls, (0, TRIALS, True), strict=True)))
-        runs, stacked = jax.lax.scan(lambda r, call: take(r, *call), runs, columns)
-        rest = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], stacked.history)
-        history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks, rest)
-        return runs, history, jax.tree.map(lambda x: x[-1], stacked.estimates)
+    calls = [(first, min(stop - first, BLOCK), False) for first in range(done, stop, BLOCK)]
+    columns = tuple(map(np.array, zip(*calls, (0, ALL_TRIALS, True), strict=True)))
+    runs, stacked = jax.lax.scan(lambda r, call: take(r, *call), runs, columns)
+    rest = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], stacked.history)
+    history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks, rest)
+    return runs, history, jax.tree.map(lambda x: x[-1], stacked.estimates)
 
-    def trimmed(history: History, count: int) -> History:
-        return jax.tree.map(lambda rows: np.asarray(rows)[:count], history)
 
+def _trimmed(block: Block, count: int) -> History:
+    return jax.tree.map(lambda rows: np.asarray(rows)[:count], block.history)
+
+
+def _ascend(
+    take: Take, runs: Run, blocks: list[History], stop: int, progress: bool | None
+) -> tuple[Run, History]:
+    """Step until `stop` or an interrupt. The history of all restarts is (steps, restarts)."""
+    done = sum(map(len, blocks))
     # One name holds the whole state, so that an interrupt never finds half an update.
-    state, count = (runs, done, [*blocks, trimmed(probe.history, 0)]), 4
+    state, count = (runs, done, blocks), 4
     hidden = None if progress is None else not progress
     with tqdm(total=stop, initial=done, desc="design", disable=hidden) as bar:
         try:
@@ -175,7 +185,7 @@ def _ascend(
                 runs, done, blocks = state
                 count, began = min(count, stop - done), time.perf_counter()
                 runs, block = take(runs, done, count, False)
-                history = trimmed(block.history, count)
+                history = _trimmed(block, count)
                 state = runs, done + count, [*blocks, history]
                 bar.set_postfix_str(f"objective {history.objective[-1].max():.4g}", refresh=False)
                 bar.update(count)
@@ -184,5 +194,4 @@ def _ascend(
                 count = BLOCK if jax.process_count() > 1 else int(np.clip(pace, 1, BLOCK))
         except KeyboardInterrupt:
             pass
-    history = jax.tree.map(lambda *parts: np.concatenate(parts), *state[2])
-    return state[0], history, take(state[0], 0, TRIALS, True)[1].estimates
+    return state[0], jax.tree.map(lambda *parts: np.concatenate(parts), *state[2])

@@ -13,6 +13,7 @@ from bregmi.channels import PoissonChannel
 from bregmi.core.numerics import all_finite, compiled, norm, select, tiny, vmap_unless_one
 from bregmi.core.sampling import normal_quantile, uniforms
 from bregmi.information import Estimate
+from bregmi.optimize.conclusion import trial
 from bregmi.optimize.problem import Problem
 from bregmi.optimize.result import History, Run
 
@@ -116,13 +117,13 @@ def _feasible_part(project: Callable[[Any], Any], params: Any, descent: Any) -> 
     undoes, and settle away from the optimum.
     """
 
-    def trial(leaf: Array, gradient: Array) -> Array:
+    def nudge(leaf: Array, gradient: Array) -> Array:
         return leaf - _TRIAL_STEP * _scale(leaf) * (gradient / _scale(gradient))
 
     def recover(leaf: Array, gradient: Array, moved: Array) -> Array:
         return ((leaf - moved) / _scale(leaf) * (_size(gradient) / _TRIAL_STEP)).astype(leaf.dtype)
 
-    return jax.tree.map(recover, params, descent, project(jax.tree.map(trial, params, descent)))
+    return jax.tree.map(recover, params, descent, project(jax.tree.map(nudge, params, descent)))
 
 
 def _move(
@@ -142,8 +143,8 @@ def _move(
     layout = jax.tree.structure(jax.eval_shape(optimizer.init, params))
     state = jax.tree.unflatten(layout, run.optimizer)
 
-    def loss(trial: Any) -> Array:
-        return -problem.objective(problem.project(trial), key)[0]
+    def loss(candidate: Any) -> Array:
+        return -problem.objective(problem.project(candidate), key)[0]
 
     update = optax.with_extra_args_support(optimizer).update
     updates, state = update(descent, state, params, value=-value, grad=descent, value_fn=loss)
@@ -182,13 +183,13 @@ def advance(
 ) -> tuple[Run, Block]:
     """Take `count` ≤ BLOCK steps from step `first` of `steps`.
 
-    While `trying`, nothing moves: each pair of steps estimates the last and the best parameters on
-    the same fresh draws. Sharing the loop spares compiling the objective a second time.
+    While `trying`, nothing moves, and each step is a `trial` of the result. Sharing the loop
+    spares compiling the objective a second time.
     """
     move = functools.partial(_move, problem, optimizer or default_optimizer(steps))
 
     def step(key: Array, number: Array, run: Run) -> tuple[Run, Block]:
-        params = select(trying & (number % 2 == 1), run.best, run.params)
+        params = select(trying & trial(number)[0], run.best, run.params)
         evaluate = jax.value_and_grad(problem.objective, has_aux=True)
         (value, estimate), gradient = evaluate(params, key)
         following, watched = jax.lax.cond(
@@ -201,7 +202,7 @@ def advance(
     @jax.jit  # so that the shapes and the loop below share one trace
     def step_all(runs: Run, number: Array) -> tuple[Run, Block]:
         # Restarts share their draws, which saves work and makes them fair to compare.
-        stream = jnp.where(trying, _stream("try", number // 2), _stream("step", number))
+        stream = jnp.where(trying, _stream("try", trial(number)[1]), _stream("step", number))
         return vmap_unless_one(
             functools.partial(step, jax.random.fold_in(key, stream), number), runs
         )

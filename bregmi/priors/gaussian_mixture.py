@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks, covariance
 from bregmi.core.covariance import Covariances, LowRank
-from bregmi.core.draws import map_rows
 from bregmi.core.numerics import common_dtype, precise
 from bregmi.core.pytree import unchecked_replace
+from bregmi.core.tiling import apply_own
 from bregmi.priors.base import Prior
 from bregmi.priors.fitting import fit_gaussians
 from bregmi.priors.tables import as_table
@@ -82,12 +82,8 @@ class GaussianMixture(Prior):
         factors, deviations = covariance.square_roots(self.covs, n)
         rank = factors.shape[-1]
         normals = jax.random.normal(key, (len(components), n + rank), common_dtype(self))
-
-        def draw(row: tuple[Array, Array]) -> Array:
-            k, normal = row
-            return self.means[k] + deviations[k] * normal[:n] + (factors[k] * normal[n:]).sum(-1)
-
-        return map_rows(draw, (components, normals), n * (rank + 1), None)
+        shared = apply_own(factors, components, normals[:, n:])
+        return self.means[components] + deviations[components] * normals[:, :n] + shared
 
     @precise
     def map(self, matrix: ArrayLike) -> "GaussianMixture":
