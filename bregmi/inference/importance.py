@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bregmi.channels import Channel
@@ -9,8 +10,9 @@ from bregmi.core.numerics import in_whole_batch, select
 from bregmi.core.sampling import categorical_quantile, uniforms
 from bregmi.inference.annealing import anneal
 from bregmi.inference.belief import Belief, Conditioner
-from bregmi.inference.proposal import Proposal, decode_all, typical_lift
+from bregmi.inference.proposal import Problem, decode_all, fit_modes, mirrored_pairs, typical_lift
 from bregmi.inference.sensor import sensor_of
+from bregmi.inference.streams import Stream
 from bregmi.priors import Prior
 
 _LEAST_ESS = 20
@@ -69,36 +71,37 @@ def importance(channel: Channel, prior: Prior, target: str, anneals: bool = Fals
     size = count * (max(d, prior.dimension) + 4 * len(sensor.phi))
     quartets = min(max(2**17 // size // _CHAINS, 1), 32) * _CHAINS
 
+    normals = Stream(*np.zeros(2, np.uint32)).normals((count, _CHAINS, d), sensor.phi.dtype)
+    typical = decode_all(decode, normals)
+    lift = typical_lift(sensor, decode, typical, d)
+    poison = jnp.where(sensor.is_possible(typical), 0, jnp.nan)
+
     def condition(key: Array, y: Array) -> Belief:
-        normal_key, offset_key, chain_key = jax.random.split(key, 3)
-        normals = jax.random.normal(normal_key, (count, quartets, d), y.dtype)
-        fit = Proposal(sensor, decode, (count, d), frame(y), typical_lift(sensor, decode, normals))
-        particles = fit.particles(offset_key, jnp.concatenate([normals, -normals], 1))
-        latents, log_weights = particles.latents, particles.log_weights
+        stream, problem = Stream.of(key), Problem(sensor, decode, (count, d), frame(y))
+        fit = fit_modes(problem, lift)
+        normals = stream.branch(0).normals((count, quartets, d), y.dtype)
+        both = jnp.concatenate([normals, -normals], 1)
+        latents, log_weights = mirrored_pairs(stream.branch(1), problem, fit, both)
+        x = decode_all(decode, latents)
+        log_weights += sensor.log_likelihood(problem.y, sensor.means(x))
         ess = effective_size(prior, log_weights)
+        extra = {}
         if anneals:
-            collapsed = ess < _LEAST_ESS
+            kept, collapsed = (x, log_weights, ess), ess < _LEAST_ESS
 
             def annealed() -> tuple[Array, ...]:
-                chains = anneal(chain_key, fit, normals[:, :_CHAINS], _STEPS)
-                copies = latents.shape[1] // _CHAINS
-                repeated = (jnp.repeat(a, copies, 1) for a in (chains.latents, chains.log_weights))
-                new = *repeated, effective_size(prior, chains.log_weights)
-                return select(collapsed, new, (latents, log_weights, ess))
+                start = normals[:, :_CHAINS]
+                ends, logs = anneal(stream.branch(2), problem, fit.stiffness, start, _STEPS)
+                copies = (
+                    jnp.repeat(a, 4 * quartets // _CHAINS, 1)
+                    for a in (decode_all(decode, ends), logs)
+                )
+                return select(collapsed, (*copies, effective_size(prior, logs)), kept)
 
-            kept = latents, log_weights, ess
-            latents, log_weights, ess = jax.lax.cond(
-                in_whole_batch(~collapsed), lambda: kept, annealed
-            )
-        x = decode_all(decode, latents)
-        possible = sensor.is_possible(
-            sensor.unfloored_means(decode_all(decode, normals[:, :_CHAINS]))
-        )
-        log_weights += jnp.where(possible, 0, jnp.nan)
-        extra = {"annealed": collapsed} if anneals else {}
-        return Cloud(
-            prior, x, log_weights, sensor.log_peak(y) + frame.log_jacobian, ess=ess, **extra
-        )
+            x, log_weights, ess = jax.lax.cond(in_whole_batch(~collapsed), lambda: kept, annealed)
+            extra["annealed"] = collapsed
+        shift = sensor.log_peak(y) + frame.log_jacobian
+        return Cloud(prior, x, log_weights + poison, shift, ess=ess, **extra)
 
     # Beyond the size of a cache, a chunk only makes more observations wait for the slowest.
     return condition, max(16 * quartets * size, 2**22 if anneals else 0)
@@ -111,7 +114,7 @@ def prior_draws(channel: Channel, prior: Prior, target: str) -> Conditioner:
 
     def condition(key: Array, y: Array) -> Belief:
         x = prior.sample_each(key, draws)
-        poison = jnp.where(sensor.is_possible(sensor.unfloored_means(x)), 0, jnp.nan)
+        poison = jnp.where(sensor.is_possible(x), 0, jnp.nan)
         log_likelihoods = sensor.log_likelihood(frame(y), sensor.means(x))
         ess = effective_size(prior, log_likelihoods)
         return Cloud(

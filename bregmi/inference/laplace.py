@@ -16,7 +16,7 @@ from bregmi.core.numerics import epsilon, select, symmetric
 from bregmi.core.sampling import categorical_quantile, uniforms
 from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.importance import Cloud, latent_shape
-from bregmi.inference.proposal import Decoder, Proposal, decode_all, inner
+from bregmi.inference.proposal import Decoder, Problem, decode_all, fit_modes, inner
 from bregmi.inference.sensor import Sensor, sensor_of
 from bregmi.priors import LogNormalMixture, Prior
 
@@ -82,7 +82,8 @@ def _find_modes(
         )
 
     # A symmetric start would stay on the ridge where a saddle lies, so it is nudged off.
-    start = Proposal(sensor, decode, shape, y).mode + 0.02 * jax.random.normal(key, shape, y.dtype)
+    start = fit_modes(Problem(sensor, decode, shape, y)).point
+    start += 0.02 * jax.random.normal(key, shape, y.dtype)
     zeros, no = jnp.zeros(shape[0], y.dtype), jnp.zeros(shape[0], bool)
     unit = jnp.broadcast_to(identity, (*shape, shape[1]))
     first = _Search(jnp.array(0), start, zeros, start, zeros, Factor(unit, unit, zeros), no, no)

@@ -7,32 +7,25 @@ measurements, so each particle's centre moves to undo that: a shear, which keeps
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.factor import factorize
-from bregmi.core.numerics import diagonals, epsilon, unfused
+from bregmi.core.factor import Factor, factorize
+from bregmi.core.numerics import diagonals, epsilon, select, unfused
 from bregmi.inference.sensor import Sensor
+from bregmi.inference.streams import Stream
 
 Decoder = Callable[[Array], Array]
 
 _MAX_STEPS = 24
 _SETTLED = 0.1  # nats gained by a step
-_STEP_LENGTHS = (0.0, 1.0, 0.5, 0.2, 0.03)
+_RETREAT = 0.3
+_MOST_SHIFT = 3.0  # prior deviations; beyond them a shear has run away
 # Student's t, because a Poisson posterior has one heavy tail and the fit is only approximate.
 _FREEDOM = 8
-
-
-class Particles(NamedTuple):
-    """Weighted latents of each component; the weights average to its evidence."""
-
-    latents: Array  # (K, S, d)
-    means: Array  # (K, S, m)
-    log_likelihoods: Array  # (K, S)
-    log_weights: Array  # (K, S): likelihood × prior / proposal
 
 
 def inner(a: Array, b: Array, axis: int = -1) -> Array:
@@ -45,114 +38,165 @@ def decode_all(decode: Decoder, latents: Array) -> Array:
     return jax.vmap(decode, 1, 1)(latents)
 
 
-def typical_lift(sensor: Sensor, decode: Decoder, normals: Array) -> Array:
-    """How much the uninformed latents raise an intensity on average, (K, n), from `normals`.
+class Fit(NamedTuple):
+    """Each component linearised at a point near its mode, in r = min(m, d) directions."""
 
-    A mode in many dimensions is darker than a typical draw, so the fit is made to lifted signals.
-    """
-    share = max(1 - len(sensor.phi) / normals.shape[-1], 0) ** 0.5
-    x = decode_all(decode, jnp.pad(share * normals, ((0, 0), (1, 0), (0, 0))))
-    if sensor.offset is None:
-        return jnp.ones_like(x[:, 0])
-    return jnp.where(x[:, 0] > 0, jnp.clip(x[:, 1:].mean(1) / x[:, 0], 1, 4), 1)
+    point: Array  # (K, d)
+    means: Array  # (K, m), at the point
+    basis: Array  # (K, r, d), orthonormal rows or zeros
+    slopes: Array  # (K, m, r), of the natural parameter along the basis
+    weighted: Array  # the slopes times the likelihood's curvature
+    factor: Factor  # of the posterior precision along the basis
+    along: Array  # (K, r), the point's coordinates
+    centre: Array  # (K, r), where one more step would go
+
+    @property
+    def stiffness(self) -> Array:
+        """(K,), a bound on the likelihood's largest curvature in the latents."""
+        return jnp.abs(self.slopes.mT @ self.weighted).sum(-1).max(-1)
 
 
-class Proposal:
-    """Built inside compiled code, for one `y` and latents of `shape` (K, d)."""
+class Problem(NamedTuple):
+    """One observation `y` of signals `decode(latents)`, for latents of `shape` (K, d)."""
 
-    def __init__(
-        self, sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array, lift: Any = 1.0
-    ) -> None:
-        self.sensor, self.decode, self.y = sensor, decode, y
-        self.mode, self.fitted, slopes, self.gram = self._search(shape, lambda z: lift * decode(z))
-        self.is_square = shape[1] <= len(y)
-        identity = jnp.eye(min(shape[1], len(y)), dtype=y.dtype)
-        if self.is_square:
-            self.basis = jnp.broadcast_to(identity, (shape[0], *identity.shape))
-        else:
-            self.basis = _orthonormal_rows(slopes)
-        reduced = slopes @ self.basis.mT
-        weighted = reduced * self._curvature(self.fitted)[..., None]
-        self.factor = factorize(_regularised(reduced.mT @ weighted))
-        self.gain = weighted @ self.factor.precision
-        self.centre = inner(self.basis, self.mode[:, None])[:, None]
+    sensor: Sensor
+    decode: Decoder
+    shape: tuple[int, int]
+    y: Array
 
-    def _curvature(self, means: Array) -> Array:
+    def means(self, latents: Array) -> Array:
+        return self.sensor.means(decode_all(self.decode, latents))
+
+    def curvature(self, means: Array) -> Array:
         """In the natural parameter. The secant to y lets one step cross orders of magnitude."""
         if self.sensor.offset is None:
             return jnp.ones_like(means)
         logs = jnp.log(jnp.maximum(self.y, 1) / means)
         return jnp.where((self.y > 0) & (jnp.abs(logs) > 0.01), (self.y - means) / logs, means)
 
-    def _means(self, latents: Array) -> Array:
-        return self.sensor.means(decode_all(self.decode, latents))
 
-    def _search(self, shape: tuple[int, int], decode: Decoder) -> tuple[Array, ...]:
-        """A point near the mode, its mean measurements, their natural slopes and the curvature."""
-        sensor, y = self.sensor, self.y
-        lengths = jnp.array(_STEP_LENGTHS, y.dtype)[:, None]
-        rows = jnp.broadcast_to(sensor.phi, (shape[0], *sensor.phi.shape))
+class _Search(NamedTuple):
+    number: Array | int
+    settled: Array
+    length: Array  # the share of the way from the best point to its goal
+    trial: Array
+    best: Array
+    goal: Array
+    record: Array  # the log-posterior at the best point
+    means: Array
+    slopes: Array
 
-        def step(state: tuple) -> tuple:
-            count, _, z, _ = state
-            x, pull = jax.vjp(decode, z)
-            means, slopes = sensor.means(x), jax.vmap(pull, 1, 1)(rows)[0]
-            slopes = slopes if sensor.offset is None else slopes / means[..., None]
-            root = jnp.sqrt(self._curvature(means))
-            gram = (slopes @ slopes.mT) * root[..., None] * root[:, None]
-            whitener = factorize(_regularised(gram)).whitener
-            residual = (y - means) / root + root * inner(slopes, z[:, None])
-            solved = inner(whitener, inner(whitener, residual[:, None])[..., None], -2)
-            move = inner(slopes, (root * solved)[..., None], 1) - z
-            trials = z[:, None] + lengths * jnp.nan_to_num(move)[:, None]
-            scores = sensor.log_likelihood(y, sensor.means(decode_all(decode, trials)))
-            scores -= (trials**2).sum(-1) / 2
-            scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
-            best, gains = scores.argmax(1), scores.max(1) - scores[:, 0]
-            # A component that is hopelessly behind need not settle.
-            behind = scores.max() - scores.max(1)
-            moving = (gains > _SETTLED + 0.02 * jnp.maximum(behind - 10, 0)).any()
-            moved = jnp.take_along_axis(trials, best[:, None, None], 1)[:, 0]
-            return count + 1, moving, moved, (z, means, slopes, gram)
 
-        (count, d), m = shape, len(y)
-        z, *fit = (jnp.zeros((count, *s), y.dtype) for s in [(d,), (d,), (m,), (m, d), (m, m)])
-        state = jax.lax.while_loop(
-            lambda s: s[1] & (s[0] < _MAX_STEPS), step, (0, True, z, (*fit,))
-        )
-        return state[3]
+def typical_lift(sensor: Sensor, decode: Decoder, x: Array, d: int) -> Array | float:
+    """How much the uninformed latents raise an intensity, (K, n), from prior draws `x` (K, S, n).
 
-    def particles(self, key: Array, normals: Array, given: Array | None = None) -> Particles:
-        """Mirrored pairs, first halves first, that keep the uninformed part of `normals` (K, S, d).
+    A mode in many dimensions is darker than a typical draw, so the fit is made to lifted signals.
+    """
+    if sensor.offset is None or d <= len(sensor.phi):
+        return 1.0
+    centre = decode(jnp.zeros((len(x), d), x.dtype))
+    ratio = jnp.where(centre > 0, jnp.clip(x.mean(1) / centre, 1, 4), 1)
+    return ratio ** (1 - len(sensor.phi) / d)
 
-        Where `given` (K, S) is true, the first of the pair is that row of `normals` itself.
-        """
-        rank = self.basis.shape[1]
-        fresh = jax.random.normal(key, (*normals.shape[:2], rank + _FREEDOM), normals.dtype)
-        offsets = fresh[..., :rank] * jax.lax.rsqrt((fresh[..., rank:] ** 2).mean(-1))[..., None]
-        along = normals @ self.basis.mT
-        across = normals - along @ self.basis
-        centres = self.centre
-        if not self.is_square:
-            bent = self._means(across + centres @ self.basis)
-            centres -= jnp.nan_to_num(self.sensor.contrast(bent, self.fitted[:, None])) @ self.gain
-        if given is not None:
-            # A direction that the basis dropped moves nothing, so a spare normal stands for it.
-            along += jnp.where(self.basis.any(-1)[:, None], 0, fresh[..., :rank])
-            offsets = jnp.where(given[..., None], (along - centres) @ self.factor.root, offsets)
-        steps = offsets @ self.factor.whitener
-        along = jnp.concatenate([centres + steps, centres - steps], 1)
-        latents = jnp.tile(across, (1, 2, 1)) + along @ self.basis
-        means = self._means(latents)
-        log_likelihoods = self.sensor.log_likelihood(self.y, means)
-        power = (_FREEDOM + rank) / 2
-        constant = (
-            math.lgamma(power) - math.lgamma(_FREEDOM / 2) - rank * math.log(_FREEDOM / 2) / 2
-        )
-        density = constant - power * jnp.log1p((offsets**2).sum(-1) / _FREEDOM)
-        density += self.factor.half_logdet[:, None]
-        log_weights = log_likelihoods - (along**2).sum(-1) / 2 - jnp.tile(density, 2)
-        return Particles(latents, means, log_likelihoods, log_weights)
+
+def fit_modes(problem: Problem, lift: Array | float = 1.0) -> Fit:
+    (count, d), y = problem.shape, problem.y
+    point, means, slopes = _search(problem, lift)
+    basis, along = jnp.broadcast_to(jnp.eye(d, dtype=y.dtype), (count, d, d)), point
+    if d > len(y):
+        basis = _orthonormal_rows(slopes)
+        slopes, along = slopes @ basis.mT, inner(basis, point[:, None])
+    weighted = slopes * problem.curvature(means)[..., None]
+    factor = factorize(_regularised(slopes.mT @ weighted))
+    centre = along + _solve(factor, inner(slopes, (y - means)[..., None], 1) - along)
+    return Fit(point, means, basis, slopes, weighted, factor, along, centre)
+
+
+def _search(problem: Problem, lift: Array | float) -> tuple[Array, Array, Array]:
+    """A point near each mode, its mean measurements, and the slopes of their natural parameter.
+
+    Gauss-Newton steps start from the prior's centre, and are shortened wherever they do not help.
+    """
+    sensor, decode, (count, d), y = problem
+    rows = jnp.broadcast_to(sensor.phi, (count, *sensor.phi.shape))
+
+    def step(state: _Search) -> _Search:
+        z, record = state.trial, state.record
+        x, pull = jax.vjp(lambda z: lift * decode(z), z)
+        means, slopes = sensor.means(x), jax.vmap(pull, 1, 1)(rows)[0]
+        slopes = slopes if sensor.offset is None else slopes / means[..., None]
+        root = jnp.sqrt(problem.curvature(means))
+        factor = factorize(_regularised((slopes @ slopes.mT) * root[..., None] * root[:, None]))
+        solved = _solve(factor, (y - means) / root + root * inner(slopes, z[:, None]))
+        goal = inner(slopes, (root * solved)[..., None], 1)
+        score, move = sensor.log_likelihood(y, means) - (z**2).sum(-1) / 2, ((goal - z) ** 2).sum(-1)
+        better = (score >= record) & (move < jnp.inf)
+        # A component that is hopelessly behind need not settle, nor one that a shear will finish.
+        enough = _SETTLED + 0.05 * jnp.maximum(record.max() - score - 10, 0)
+        close = (score - record < enough) | (move < (0.1 if d > len(y) else 1e-8))
+        settled = state.settled | better & close
+        length = jnp.where(better, jnp.minimum(2 * state.length, 1), _RETREAT * state.length)
+        best, goal = select(better[:, None], (z, goal), (state.best, state.goal))
+        moving = ~settled & (state.number < _MAX_STEPS - 2) & (length > 1e-3)
+        trial = jnp.where(moving[:, None], best + length[:, None] * (goal - best), best)
+        record = jnp.where(better, score, record)
+        return _Search(state.number + 1, settled, length, trial, best, goal, record, means, slopes)
+
+    zeros, ones = jnp.zeros((count, d), y.dtype), jnp.ones(count, y.dtype)
+    blank = (jnp.zeros((count, len(y), *rest), y.dtype) for rest in [(), (d,)])
+    start = _Search(0, ones < 0, ones, zeros, zeros, zeros, -jnp.inf * ones, *blank)
+    end = jax.lax.while_loop(lambda s: ~s.settled.all() & (s.number < _MAX_STEPS), step, start)
+    return end.best, end.means, end.slopes
+
+
+def _solve(factor: Factor, vectors: Array) -> Array:
+    return inner(factor.whitener, inner(factor.whitener, vectors[:, None])[..., None], 1)
+
+
+def mirrored_pairs(
+    stream: Stream, problem: Problem, fit: Fit, normals: Array, given: Array | None = None
+) -> tuple[Array, Array]:
+    """Latents (K, 2 S, d), first halves first, and the log of prior over proposal at each.
+
+    A pair keeps the uninformed part of its row of `normals` (K, S, d). Where `given` (K, S) is
+    true, its first half is that row itself.
+    """
+    basis, factor, rank = fit.basis, fit.factor, fit.basis.shape[1]
+    fresh = stream.normals((*normals.shape[:2], rank + _FREEDOM), normals.dtype)
+    offsets = fresh[..., :rank] * jax.lax.rsqrt((fresh[..., rank:] ** 2).mean(-1))[..., None]
+    along, centres = normals, fit.centre[:, None]
+    if rank < normals.shape[-1]:
+        along = normals @ basis.mT
+        across = normals - along @ basis
+        centres = _straightened(problem, fit, across)
+        # A direction that the basis dropped moves nothing, so a spare normal stands for it.
+        along += jnp.where(basis.any(-1)[:, None], 0, fresh[..., :rank])
+    if given is not None:
+        offsets = jnp.where(given[..., None], (along - centres) @ factor.root, offsets)
+    signs = jnp.array([1, -1], normals.dtype)[:, None, None]
+    along = centres[:, None] + signs * (offsets @ factor.whitener)[:, None]
+    latents = along if rank == normals.shape[-1] else across[:, None] + along @ basis[:, None]
+    power = (_FREEDOM + rank) / 2
+    constant = math.lgamma(power) - math.lgamma(_FREEDOM / 2) - rank * math.log(_FREEDOM / 2) / 2
+    density = constant - power * jnp.log1p((offsets**2).sum(-1) / _FREEDOM)
+    ratios = -(along**2).sum(-1) / 2 - (density + factor.half_logdet[:, None])[:, None]
+    return latents.reshape(len(normals), -1, normals.shape[-1]), ratios.reshape(len(normals), -1)
+
+
+def _straightened(problem: Problem, fit: Fit, across: Array) -> Array:
+    """Centres (K, S, r) that undo how `across` bends the measurements, to within their noise."""
+    gain, centre = fit.weighted @ fit.factor.precision, fit.centre[:, None]
+    rounds = jnp.clip(0.8 * jnp.log(fit.stiffness.max() + 1) - 3, 1, _MAX_STEPS)
+
+    def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        means = problem.means(across + state[1] @ fit.basis)
+        bend = problem.sensor.contrast(means, fit.means[:, None])
+        bend -= (state[1] - fit.along[:, None]) @ fit.slopes.mT
+        shift = jnp.where(jnp.isfinite(bend), bend, 0) @ gain
+        return state[0] + 1, centre - jnp.clip(shift, -_MOST_SHIFT, _MOST_SHIFT)
+
+    start = jnp.broadcast_to(centre, (*across.shape[:2], centre.shape[-1]))
+    return jax.lax.while_loop(lambda state: state[0] <= rounds, refine, (1, start))[1]
 
 
 def _regularised(gram: Array) -> Array:
@@ -169,9 +213,8 @@ def _orthonormal_rows(rows: Array) -> Array:
 
     def step(i: Array, rows: Array) -> Array:
         square = (rows[:, i] ** 2).sum(-1)
-        unit = (rows[:, i] * jnp.where(square > least[:, i], jax.lax.rsqrt(square), 0)[:, None])[
-            :, None
-        ]
+        scale = jnp.where(square > least[:, i], jax.lax.rsqrt(square), 0)
+        unit = (rows[:, i] * scale[:, None])[:, None]
         shares = jnp.where(index > i, inner(rows, unit)[..., None], 0)
         return jnp.where(index == i, unit, rows - shares * unit)
 

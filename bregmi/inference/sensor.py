@@ -34,7 +34,8 @@ class Sensor(NamedTuple):
         means = self.unfloored_means(x)
         return means if self.offset is None else jnp.where(means < 0, 0, means) + LEAST_RATE
 
-    def is_possible(self, means: Array) -> Array:
+    def is_possible(self, x: Array) -> Array:
+        means = self.unfloored_means(x)
         return ((means > -jnp.inf if self.offset is None else means >= 0) & (means < jnp.inf)).all()
 
     def log_likelihood(self, y: Array, means: Array) -> Array:
@@ -44,6 +45,10 @@ class Sensor(NamedTuple):
         origin = jnp.maximum(y, 1)
         deviance = Poisson.divergence(means - origin, self.contrast(means, origin), origin)
         return -jnp.where(y > 0, deviance, means).sum(-1)
+
+    def score(self, y: Array, means: Array) -> Array:
+        """The slope of the log-likelihood in `means`."""
+        return y - means if self.offset is None else (y - means) / means
 
     def log_peak(self, y: Array) -> Array:
         """log p(y | means = y)."""

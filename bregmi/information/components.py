@@ -4,15 +4,9 @@ I(X;Y) = I(K;Y) + I(X;Y|K) for the component K. The first term, and I(C;Y), need
 component's evidence and posterior mean, and come from the rule for mixtures.
 """
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.draws import Plan, sum_over
 from bregmi.core.numerics import tiny, unfused
 from bregmi.inference.families import Family
 from bregmi.information.overlap import Overlap
@@ -40,30 +34,16 @@ def leave_out_gap(overlap: Overlap, kept: Array, without: Array, own: Array, sig
     and I(C;Y) from above, for any proposal, and leaving it out gives the other bounds.
     """
     is_own = jnp.arange(len(kept))[:, None] == own
-    joint = jnp.stack([kept, jnp.where(is_own, without, kept)]) - kept.max(0)
-    joint += jnp.log(overlap.weights)[:, None]
-    scores = jax.nn.logsumexp(joint, 1)
+    joint = jnp.stack([kept, jnp.where(is_own, without, kept)]) + jnp.log(overlap.weights)[:, None]
     if not signal:
         same = is_own if overlap.labels is None else overlap.labels[:, None] == overlap.labels[own]
-        scores = jax.nn.logsumexp(jnp.where(same, joint, -jnp.inf), 1) - scores
+        joint = jnp.stack([jnp.where(same, joint, -jnp.inf), joint])
+    scores = log_sum(joint.mT)
+    scores = scores if signal else scores[0] - scores[1]
     return scores[0] - scores[1]
 
 
-def in_rounds(
-    run: Callable[[Array, Plan], tuple[Array, Any]], key: Array, plan: Plan, most: int
-) -> tuple[Array, Any]:
-    """Average `run(key, plan) -> (figures, gradient)` over rounds of at most `most` draws.
-
-    The draws of a round share random numbers, so no round serves two replicates. The figures
-    come back for each replicate, (figures, replicates).
-    """
-    each = -(-plan.per_replicate // most)
-    rounds = each * plan.replicates
-    one = dataclasses.replace(plan, num_samples=-(-plan.per_replicate // each), replicates=1)
-
-    def term(number: Array) -> tuple[Array, Any]:
-        figures, gradient = run(jax.random.fold_in(key, number), one)
-        column = jnp.arange(plan.replicates) == number // each
-        return figures[:, None] * column / each, jax.tree.map(lambda g: g / rounds, gradient)
-
-    return sum_over(term, 0, rounds)
+def log_sum(logs: Array) -> Array:
+    """Log-sum-exp over the last axis, which compiles to less than `jax.nn`'s."""
+    top = jnp.maximum(logs.max(-1), jnp.finfo(logs.dtype).min)
+    return top + jnp.log(unfused(jnp.exp(logs - top[..., None])).sum(-1))

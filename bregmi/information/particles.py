@@ -1,8 +1,6 @@
-"""One round of draws, for a prior that is known through particles.
+"""Each component's posterior for a chunk of draws, as weighted particles, and its gradient.
 
-Each returns the figures (information with a draw's own latent among its particles, the gap to the
-other bound, the likely bias, 1 / effective sample size, an error that replicates cannot show) and
-the gradient.
+A draw's own signal is always among the particles of its component. Arrays start (K, draws).
 """
 
 import functools
@@ -14,157 +12,154 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.draws import Plan, average
-from bregmi.core.numerics import epsilon, unfused
-from bregmi.core.sampling import normal_quantile, poisson_quantile, uniforms
-from bregmi.inference.annealing import anneal
-from bregmi.inference.proposal import Particles, Proposal, decode_all, inner, typical_lift
+from bregmi.core.numerics import tiny, unfused
+from bregmi.inference.annealing import anneal_both_ways
+from bregmi.inference.proposal import Problem, decode_all, fit_modes, inner, mirrored_pairs
 from bregmi.inference.sensor import Sensor
-from bregmi.information.atoms import atom_overlap
-from bregmi.information.components import contrasts, leave_out_gap
-from bregmi.information.overlap import Overlap
-
-_PILOT_DRAWS = 128
+from bregmi.inference.streams import Stream
+from bregmi.information.components import log_sum
+from bregmi.information.overlap import ratio_divergence
 
 
-class Setting(NamedTuple):
-    """A problem whose signals come from `source(parameters)`; the gradient is in `model`."""
+class Summary(NamedTuple):
+    """What the particles say about each component, given each draw."""
 
-    overlap: Overlap
-    sensor: Sensor
-    parameters: Any
-    source: Callable[[Any], Any]
-    signal: bool
-
-
-def measure(sensor: Sensor, u: Array, means: Array) -> Array:
-    return means + normal_quantile(u) if sensor.offset is None else poisson_quantile(u, means)
+    evidence: Array  # its logarithm, less the likelihood's peak
+    without: Array  # the same with the draw's own signal left out
+    own_share: Array  # the posterior weight of that signal
+    gain: Array  # the divergence of the posterior from the prior
+    means: Array  # (K, draws, m), of the measurements
 
 
-def bias(gap: Array) -> Array:
-    """Both bounds err equally to first order, but where particles miss, leaving out errs more."""
-    return jnp.minimum(gap, 2) / 2
+class Demand(NamedTuple):
+    """What the rule for mixtures makes of a summary; a gradient is linear in the first two."""
+
+    shares: Array  # a component's probability times the draw's weight
+    contrasts: Array  # (K, draws, m), θ(μ̂_G) − θ(μ̂)
+    response: Array  # how the contrast follows the component's own θ(μ̂)
 
 
 class SharedAtoms:
-    """Prior draws, (K, S, n), as atoms for all observations, with a check of their bias."""
+    """Prior draws with mean measurements (K, S, m), which serve all observations."""
 
-    def __init__(self, key: Array, setting: Setting, draw: Callable[[Any], Array]) -> None:
-        def means_of(sensor: Sensor, parameters: Any) -> tuple[Array, Array]:
-            x = draw(setting.source(parameters))
-            return sensor.means(x), sensor.is_possible(sensor.unfloored_means(x))
+    def __init__(self, sensor: Sensor, means: Array) -> None:
+        self.sensor = sensor
+        self.origin, self.least = means.mean(1, keepdims=True), means.min(1, keepdims=True)
+        self.excess = means - self.least  # not negative, so a mean near zero stays exact
+        self.natural = sensor.contrast(means, self.origin)
+        divergence = sensor.family.divergence(means - self.origin, self.natural, self.origin)
+        self.divergence = unfused(divergence).sum(-1)[:, None]
 
-        self.setting = setting
-        self.means, self.pull, self.valid = jax.vjp(
-            means_of, setting.sensor, setting.parameters, has_aux=True
-        )
-        self.gap, self.bias, self.crowding = self._pilot(key)
-
-    def _pilot(self, key: Array) -> tuple[Array, Array, Array]:
-        """The gap between the bounds, the bias, and the posterior weight of a draw's own atom."""
-        overlap, sensor, means = self.setting.overlap, self.setting.sensor, self.means
-        _, size, m = means.shape
-        u = uniforms(key, (_PILOT_DRAWS, m + 1), means.dtype)
-        order = jnp.arange(_PILOT_DRAWS)
-        own, slot = overlap.pick((order + u[:, 0]) / _PILOT_DRAWS), order % size
-        y = measure(sensor, u[:, 1:], means[own, slot])
-        origin = overlap.weights @ means.mean(1)
-        natural = sensor.contrast(means, origin)
-        divergence = unfused(sensor.family.divergence(means - origin, natural, origin)).sum(-1)
-        logs = natural @ (y - origin).T - divergence[..., None]
-        logs -= logs[own, slot, order]
-        is_own = (jnp.arange(len(means))[:, None] == own)[:, None]
-        others = jnp.where(is_own & (jnp.arange(size)[:, None] == slot), -jnp.inf, logs)
-        others = jax.nn.logsumexp(others, 1)
-        kept = jnp.where(is_own[:, 0], jnp.logaddexp(others, 0), others)
-        without = others + jnp.log1p(1 / (size - 1))
-        gap = leave_out_gap(overlap, kept, without, own, self.setting.signal)
-        share = overlap.weights[own] * jnp.exp(-jax.nn.logsumexp(kept, 0, overlap.weights[:, None]))
-        ratio = (overlap.weights / overlap.proposal)[own]
-        gap *= jnp.abs((ratio * gap).mean()) > 16 * epsilon(gap)  # else it is only rounding
-        return (ratio * gap).mean(), (ratio * bias(gap)).mean(), (ratio * share).mean()
-
-    def run(self, key: Array, plan: Plan) -> tuple[Array, Any]:
-        overlap, sensor, _, _, signal = self.setting
-        count, size, m = self.means.shape
-        labels = jnp.arange(count) if overlap.labels is None else overlap.labels
-        classes = None if signal else jnp.repeat(labels, size)
-        atoms = Overlap(jnp.repeat(overlap.weights / size, size), classes, overlap.num_classes)
-        term = atom_overlap(key, plan, sensor.family, atoms, self.means.reshape(-1, m))
-        weights, means = term.gradient
-        if signal:  # Bessel's correction, as a draw's own atom is among those that explain it
-            means /= 1 - jnp.minimum(self.crowding, 0.5)
-        figures = jnp.stack(
-            [term.replicates[0], self.gap, self.bias, self.crowding, term.hidden_error]
-        )
-        return figures, (
-            weights.reshape(count, size).mean(1),
-            *self.pull(means.reshape(count, size, m)),
+    def condition(self, y: Array, slot: Array, signal: bool) -> tuple[Summary, Callable]:
+        """For `y` (draws, m) from the atoms `slot`; also a demand's gradient in the means."""
+        size = self.natural.shape[1]
+        logs = (y - self.origin) @ self.natural.mT - self.divergence
+        is_own = jnp.arange(size) == slot[:, None]
+        own = jnp.take_along_axis(logs, slot[None, :, None], 2, mode="clip")[..., 0]
+        others = log_sum(jnp.where(is_own, -jnp.inf, logs))
+        total = jnp.logaddexp(own, others)
+        log_ratios = jnp.minimum(logs - total[..., None], 0) + math.log(size)
+        ratios = jnp.exp(log_ratios)
+        # Rounding in `total` must not reach the means, whose differences can be far smaller.
+        mass = ratios.sum(-1)
+        means = self.least + ratios @ self.excess / mass[..., None]
+        common = self.sensor.log_likelihood(y, self.origin)
+        summary = Summary(
+            common + (total - math.log(size)),
+            common + (others - math.log(size - 1)),
+            jnp.exp(own - total),
+            unfused(ratio_divergence(ratios, log_ratios)).mean(-1),
+            means,
         )
 
+        def gradient(demand: Demand) -> Array:
+            shares, slopes = (demand.shares / mass)[..., None], demand.contrasts
+            if not signal:
+                return ratios.mT @ unfused(shares * slopes)
+            slopes -= self.sensor.contrast(means, self.origin)
+            sums = ratios.mT @ jnp.concatenate([shares * slopes, shares], -1)
+            return sums[..., :-1] + sums[..., -1:] * self.natural
 
-def adapted(
-    key: Array, plan: Plan, setting: Setting, shape: tuple[int, int], steps: int | None = None
-) -> tuple[Array, Any]:
-    """Particles of its own for each observation: mirrored pairs, or chains annealed in `steps`."""
-    overlap, sensor, parameters, source, signal = setting
-    (count, d), (m, n), decode = shape, sensor.phi.shape, source(parameters)
-    size = count * (max(d, n) + 4 * m)
-    slots = min(max(2**12 // size, 8), 64) if steps is None else 2
-    total = 2 * slots if steps is None else slots
-    point_key, normal_key, particle_key = jax.random.split(key, 3)
-    shared = jax.random.normal(normal_key, (count, max(slots, 64), d), sensor.phi.dtype)
-    lift = typical_lift(sensor, decode, shared)
+        return summary, gradient
 
-    def condition(u: Array, own: Array) -> Particles:
-        latent = normal_quantile(u[m + 2 :])
-        x = decode(jnp.broadcast_to(latent, shape))[own]
-        fit = Proposal(sensor, decode, shape, measure(sensor, u[1 : m + 1], sensor.means(x)), lift)
-        given = (jnp.arange(count) == own)[:, None] & (jnp.arange(slots) == 0)
-        # The key comes from the point, so that the result does not depend on chunks or devices.
-        key = jax.random.fold_in(particle_key, (u[m + 1] * 2.0**31).astype(jnp.uint32))
-        if steps is None:
-            return fit.particles(key, jnp.where(given[..., None], latent, shared[:, :slots]), given)
-        start_key, key = jax.random.split(key)
-        starts = jax.random.normal(start_key, (count, slots, d), u.dtype)
-        return anneal(key, fit, jnp.where(given[..., None], latent, starts), steps, given)
 
-    def means_at(latents: Array, sensor: Sensor, parameters: Any) -> Array:
-        return sensor.means(jax.vmap(decode_all, (None, 1), 1)(source(parameters), latents))
+class OwnParticles(NamedTuple):
+    """Particles made for each observation: `pairs` mirrored pairs, or two annealed chains."""
 
-    def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
-        own = overlap.pick(u[0])
-        particles = jax.vmap(condition, (1, 0), 1)(u, own)
-        logs, is_own = particles.log_weights, jnp.arange(total) % slots == 0
-        within, evidence = jax.nn.softmax(logs), jax.nn.logsumexp(logs, -1) - math.log(total)
-        without = jax.nn.logsumexp(jnp.where(is_own, -jnp.inf, logs), -1)
-        without -= math.log(total - total // slots)
-        weighed = overlap.weigh(evidence, own, weight)
-        probs, importance = weighed.probs, weighed.importance
-        fitted = inner(within[..., None], particles.means, 2)
-        slopes = contrasts(sensor.family, overlap, probs, fitted, own)[:, :, None]
-        gains = jnp.zeros_like(probs)
-        if signal:
-            gains = probs * inner(within, particles.log_likelihoods - evidence[..., None])
-            # Bessel's correction. Of a mirrored pair, only its imbalance moves the weighted mean.
-            moving = within[..., :slots] - within[..., slots:] if steps is None else within
-            freedom = jnp.maximum(1 - (moving**2).sum(-1), 1e-3)[..., None, None]
-            slopes += sensor.contrast(particles.means, fitted[:, :, None]) / freedom
-        shares = probs[..., None] * within
-        _, pull = jax.vjp(functools.partial(means_at, particles.latents), sensor, parameters)
-        gradient = pull(unfused((shares * importance[:, None])[..., None] * slopes))
-        weights_gradient = weighed.weights_gradient + gains @ importance / overlap.weights
-        gap = leave_out_gap(overlap, evidence, without, own, signal)
-        ratio = weight * (overlap.weights / overlap.proposal)[own]
-        crowding = (shares**2).sum((0, 2))
-        excess = (gap / 2 if steps else bias(gap)) * ratio
-        series = jnp.stack([gains.sum(0) * importance, gap * ratio, excess, crowding * importance])
-        return jnp.concatenate([weighed.series, series]), (weights_gradient, *gradient)
+    sensor: Sensor
+    parameters: Any
+    decoder: Callable[[Any], Any]
+    lift: Array | float
+    pairs: int
+    steps: int
 
-    width = total * size + count * m * d
-    series, gradient = average(
-        integrand, point_key, plan, dimension=m + 2 + d, width=width, dtype=shared.dtype
-    )
-    term = overlap.term(series[:2], plan.num_samples, None)
-    gain, *figures = series[2:, 0]
-    return jnp.stack([term.replicates[0] + gain, *figures, term.hidden_error]), gradient
+    def condition(
+        self, streams: Stream, y: Array, own: Array, latents: Array, anneals: Any, signal: bool
+    ) -> tuple[Summary, Callable]:
+        """For `y` from `latents` (K, draws, d); also a demand's gradient in the model."""
+        sensor, index = self.sensor, jnp.arange(2 * self.pairs)
+
+        def means_of(sensor: Sensor, parameters: Any) -> Array:
+            return sensor.means(jax.vmap(decode_all, (None, 1), 1)(self.decoder(parameters), z))
+
+        draw = jax.vmap(functools.partial(self._draw, anneals), (0, 0, 0, 1), 1)
+        z, logs = draw(streams, y, own, latents)
+        means, pull = jax.vjp(means_of, sensor, self.parameters)
+        log_likelihoods = sensor.log_likelihood(y[:, None], means)
+        logs += jnp.where(anneals, 0, log_likelihoods)
+        group = jnp.where(anneals, index // self.pairs, index % self.pairs)
+        groups = jnp.where(anneals, 2, self.pairs).astype(y.dtype)
+        sides = jnp.stack([group == 0, group > 0])[:, None, None]
+        first, others = log_sum(jnp.where(sides, logs, -jnp.inf))
+        total = jnp.logaddexp(first, others)
+        within = jnp.exp(logs - total[..., None])
+        evidence = total - math.log(len(index))
+        gain = inner(within, log_likelihoods - evidence[..., None]) / within.sum(-1)
+        # Two chains are nearly posterior draws, and their weights would only add noise.
+        within = jnp.where(anneals, 1, within)
+        within /= within.sum(-1, keepdims=True)
+        fitted = inner(within[..., None], means, 2)
+        without = others - jnp.log(len(index) * (1 - 1 / groups))
+        summary = Summary(evidence, without, jnp.exp(first - total), gain, fitted)
+
+        def gradient(demand: Demand) -> Any:
+            centre = fitted[:, :, None]
+            offsets = means - centre
+            offsets -= inner(within[..., None], offsets, 2)[:, :, None]
+            # Bessel's correction: the spread between independent groups shows the mean's error.
+            same = (group[:, None] == group).astype(y.dtype)
+            mass = jnp.maximum(within @ same, tiny(y))
+            grouped = same @ unfused(within[..., None] * offsets) / mass[..., None]
+            least = means.min(2, keepdims=True)
+            between = sensor.family.natural(grouped, jnp.maximum(centre + grouped, least), centre)
+            excess = 1 / jnp.maximum(inner(within, 1 - mass), 1e-3) - 1
+            slopes = between * (excess * (signal - demand.response))[..., None, None]
+            slopes += demand.contrasts[:, :, None]
+            if signal:
+                slopes += sensor.family.natural(offsets, means, centre)
+            return pull(unfused((demand.shares[..., None] * within)[..., None] * slopes))
+
+        return summary, gradient
+
+    def _draw(
+        self, anneals: Any, stream: Stream, y: Array, own: Array, latents: Array
+    ) -> tuple[Array, Array]:
+        count, d = latents.shape
+        problem = Problem(self.sensor, self.decoder(self.parameters), (count, d), y)
+        fit = fit_modes(problem, self.lift)
+        given = (jnp.arange(count) == own)[:, None] & (jnp.arange(self.pairs) == 0)
+        normals = stream.branch(0).normals((count, self.pairs, d), y.dtype)
+        normals, stream = jnp.where(given[..., None], latents[:, None], normals), stream.branch(1)
+
+        def chains() -> tuple[Array, Array]:
+            start = normals[:, :2], given[:, :2]
+            return anneal_both_ways(stream, problem, fit.stiffness, *start, self.steps, self.pairs)
+
+        return either(anneals, chains, lambda: mirrored_pairs(stream, problem, fit, normals, given))
+
+
+def either(condition: Array | bool, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`jax.lax.cond` that traces only one branch if `condition` is known already."""
+    if isinstance(condition, bool):
+        return if_true() if condition else if_false()
+    return jax.lax.cond(condition, if_true, if_false)
