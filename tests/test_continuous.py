@@ -129,6 +129,28 @@ def test_numpyro_normals_match_the_gaussian_rule(key):
             )
 
 
+@pytest.mark.parametrize("target", ["signal", "class", "nuisance"])
+def test_input_noise_matches_the_gaussian_rule(key, target):
+    channel, gaussians, _ = problem("gaussian_gmm_gm_input_noise_signal")
+    laws = dist.MultivariateNormal(gaussians.means, gaussians.covs)
+    mixture = bm.Mixture(gaussians.weights, laws, gaussians.labels)
+    results = (
+        averaged((channel, prior), target, method, 12)[:2]
+        for prior, method in [(mixture, "prior_draws"), (gaussians, "auto")]
+    )
+    for (mean, stderr), (exact, error) in zip(*results, strict=True):
+        assert_within(mean, exact, np.hypot(stderr, error), rounding=0.01)
+        assert stderr.max() < 0.05 * np.abs(exact).max()
+    if target != "class":
+        y = bm.simulate(key, channel, gaussians, num_samples=2).y
+        found, exact = (
+            bm.posterior(key, channel, p, y, target=target) for p in (mixture, gaussians)
+        )
+        np.testing.assert_allclose(found.mean, exact.mean, atol=0.05)
+        np.testing.assert_allclose(found.class_probs, exact.class_probs, atol=0.02)
+        np.testing.assert_allclose(found.log_evidence, exact.log_evidence, atol=0.03)
+
+
 def test_a_sampler_alone_gives_bounds_and_refuses_its_gradient(key):
     def run(rate, gain):
         prior = bm.Mixture([1.0], [dist.Poisson(jnp.full(8, rate))])
@@ -159,9 +181,6 @@ def test_the_papers_gradient_is_biased(key):
 
 def test_unsupported_problems_are_named(key):
     prior = bm.LogNormalMixture([1.0], [[0.0]], [1.0])
-    noise = bm.GaussianMixture([0.5, 0.5], [[0.0], [1.0]], [1.0, 1.0])
-    with pytest.raises(ValueError, match="input_noise with several components"):
-        bm.estimate(key, bm.GaussianChannel([[1.0]], 1.0, input_noise=noise), prior)
     with pytest.raises(ValueError, match="complex"):
         bm.estimate(key, bm.GaussianChannel([[1j]], 1.0), prior)
     with pytest.raises(ValueError, match="does not serve"):

@@ -66,7 +66,7 @@ def latent_shape(prior: Prior) -> tuple[int, int]:
 
 def importance(channel: Channel, prior: Prior, target: str, anneals: bool = False) -> Conditioner:
     """With `anneals`, an observation whose weights collapse is annealed from the prior instead."""
-    sensor, frame = sensor_of(channel, target)
+    sensor, frame = sensor_of(channel)
     decode, (count, d) = prior.decoder(), latent_shape(prior)
     size = count * (max(d, prior.dimension) + 4 * len(sensor.phi))
     quartets = min(max(2**17 // size // _CHAINS, 1), 32) * _CHAINS
@@ -108,7 +108,7 @@ def importance(channel: Channel, prior: Prior, target: str, anneals: bool = Fals
 
 
 def prior_draws(channel: Channel, prior: Prior, target: str) -> Conditioner:
-    sensor, frame = sensor_of(channel, target)
+    sensor, frame = sensor_of(channel)
     size = len(prior.weights) * (prior.dimension + len(sensor.phi))
     draws = max(min(2**22 // size, 2**15 // len(prior.weights)), 256)
 

@@ -135,7 +135,7 @@ class _Laplace(Cloud):
 
 
 def laplace(channel: Channel, prior: Prior, target: str) -> Conditioner:
-    sensor, frame = sensor_of(channel, target)
+    sensor, frame = sensor_of(channel)
     decode, (count, d) = prior.decoder(), latent_shape(prior)
     checks.as_count("for a Laplace fit, the prior's latent dimension", d, high=_MAX_LATENTS)
 

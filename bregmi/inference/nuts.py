@@ -19,7 +19,7 @@ def nuts(channel: Channel, prior: Prior, target: str) -> Conditioner:
     """A chain gives no evidence, so the components are weighed by the default method."""
     from numpyro.infer import MCMC, NUTS, init_to_value
 
-    sensor, frame = sensor_of(channel, target)
+    sensor, frame = sensor_of(channel)
     decode, shape = prior.decoder(), latent_shape(prior)
     weigh, width = importance(channel, prior, target, anneals=True)
 

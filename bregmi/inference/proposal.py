@@ -33,6 +33,12 @@ def inner(a: Array, b: Array, axis: int = -1) -> Array:
     return unfused(a * b).sum(axis)
 
 
+def log_sum(logs: Array) -> Array:
+    """Log-sum-exp over the last axis, which compiles to less than `jax.nn`'s."""
+    top = jnp.maximum(logs.max(-1), jnp.finfo(logs.dtype).min)
+    return top + jnp.log(unfused(jnp.exp(logs - top[..., None])).sum(-1))
+
+
 def decode_all(decode: Decoder, latents: Array) -> Array:
     """Signals (K, S, n) from latents (K, S, d)."""
     return jax.vmap(decode, 1, 1)(latents)
@@ -71,8 +77,8 @@ class Problem(NamedTuple):
         """In the natural parameter. The secant to y lets one step cross orders of magnitude."""
         if self.sensor.offset is None:
             return jnp.ones_like(means)
-        logs = jnp.log(jnp.maximum(self.y, 1) / means)
-        return jnp.where((self.y > 0) & (jnp.abs(logs) > 0.01), (self.y - means) / logs, means)
+        logs = self.sensor.contrast(jnp.maximum(self.y, 1), means)
+        return jnp.where((self.y > 0) & (logs != 0), (self.y - means) / logs, means)
 
 
 class _Search(NamedTuple):
@@ -129,7 +135,10 @@ def _search(problem: Problem, lift: Array | float) -> tuple[Array, Array, Array]
         factor = factorize(_regularised((slopes @ slopes.mT) * root[..., None] * root[:, None]))
         solved = _solve(factor, (y - means) / root + root * inner(slopes, z[:, None]))
         goal = inner(slopes, (root * solved)[..., None], 1)
-        score, move = sensor.log_likelihood(y, means) - (z**2).sum(-1) / 2, ((goal - z) ** 2).sum(-1)
+        score, move = (
+            sensor.log_likelihood(y, means) - (z**2).sum(-1) / 2,
+            ((goal - z) ** 2).sum(-1),
+        )
         better = (score >= record) & (move < jnp.inf)
         # A component that is hopelessly behind need not settle, nor one that a shear will finish.
         enough = _SETTLED + 0.05 * jnp.maximum(record.max() - score - 10, 0)
@@ -186,7 +195,7 @@ def mirrored_pairs(
 def _straightened(problem: Problem, fit: Fit, across: Array) -> Array:
     """Centres (K, S, r) that undo how `across` bends the measurements, to within their noise."""
     gain, centre = fit.weighted @ fit.factor.precision, fit.centre[:, None]
-    rounds = jnp.clip(0.8 * jnp.log(fit.stiffness.max() + 1) - 3, 1, _MAX_STEPS)
+    rounds = jnp.clip(jnp.log(fit.stiffness.max() + 1) - 4, 1, _MAX_STEPS)
 
     def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
         means = problem.means(across + state[1] @ fit.basis)

@@ -9,7 +9,7 @@ from jax import Array
 from bregmi.channels import Channel, GaussianChannel, PoissonChannel
 from bregmi.core import covariance
 from bregmi.core.factor import factorize
-from bregmi.core.numerics import common_dtype
+from bregmi.core.numerics import common_dtype, epsilon
 from bregmi.inference.families import Family, Poisson, UnitGaussian, poisson_log_likelihood
 from bregmi.priors import Discrete, GaussianMixture, Prior
 
@@ -37,6 +37,11 @@ class Sensor(NamedTuple):
     def is_possible(self, x: Array) -> Array:
         means = self.unfloored_means(x)
         return ((means > -jnp.inf if self.offset is None else means >= 0) & (means < jnp.inf)).all()
+
+    def resolves(self, means: Array, weights: Array) -> Array:
+        """Whether rounding leaves the noise visible at the components' `means` (K, m)."""
+        size = jnp.abs(means) if self.offset is None else jnp.sqrt(means)
+        return (epsilon(means) * (weights @ size) < 0.5).all()
 
     def log_likelihood(self, y: Array, means: Array) -> Array:
         """log p(y | means) less `log_peak(y)`, summed over the last axis."""
@@ -72,7 +77,7 @@ class Frame(NamedTuple):
         return y if self.whitener is None else self.whitener @ (y - self.centre)
 
 
-def sensor_of(channel: Channel, target: str) -> tuple[Sensor, Frame]:
+def sensor_of(channel: Channel) -> tuple[Sensor, Frame]:
     """The sensor is NaN if the channel is invalid, or has no noise in some direction."""
     phi = channel.phi
     if isinstance(channel, PoissonChannel):
@@ -82,11 +87,7 @@ def sensor_of(channel: Channel, target: str) -> tuple[Sensor, Frame]:
     assert isinstance(channel, GaussianChannel)
     noise, centre = channel.noise_matrix, channel.noise_mean
     if (source := channel.input_noise) is not None:
-        if len(source.weights) > 1 or target == "nuisance":
-            raise ValueError(
-                "target='nuisance', and input_noise with several components, need a "
-                "GaussianMixture or Discrete prior; fit one to draws from this prior"
-            )
+        assert len(source.weights) == 1
         noise, centre = noise + covariance.push(source.covs, phi)[0], centre + phi @ source.means[0]
     factor = factorize(noise)
     whitener = factor.whitener * jnp.where(jnp.isfinite(factor.half_logdet), 1, jnp.nan)

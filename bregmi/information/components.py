@@ -4,11 +4,13 @@ I(X;Y) = I(K;Y) + I(X;Y|K) for the component K. The first term, and I(C;Y), need
 component's evidence and posterior mean, and come from the rule for mixtures.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.numerics import tiny, unfused
+from bregmi.core.numerics import epsilon, tiny, unfused
 from bregmi.inference.families import Family
+from bregmi.inference.proposal import log_sum
 from bregmi.information.overlap import Overlap
 
 
@@ -43,7 +45,14 @@ def leave_out_gap(overlap: Overlap, kept: Array, without: Array, own: Array, sig
     return scores[0] - scores[1]
 
 
-def log_sum(logs: Array) -> Array:
-    """Log-sum-exp over the last axis, which compiles to less than `jax.nn`'s."""
-    top = jnp.maximum(logs.max(-1), jnp.finfo(logs.dtype).min)
-    return top + jnp.log(unfused(jnp.exp(logs - top[..., None])).sum(-1))
+def weak_contrast_gain(weights: Array, offsets: Array, rates: Array | None) -> Array:
+    """By how much to amplify `offsets` (K, S, m) from the mean `rates`; None is unit noise.
+
+    Rounding loses differences that are small beside both the rate and its noise, but information
+    is quadratic in them: it is that of the amplified ones, over the gain squared.
+    """
+    scale = 1 if rates is None else jnp.maximum(jnp.minimum(rates, jnp.sqrt(rates)), 1e-17)
+    contrasts = (jnp.abs(offsets) / scale).max(-1)
+    typical, largest = weights @ contrasts.mean(1), contrasts.max()
+    gain = jnp.minimum(2 * epsilon(offsets) ** 0.5 / typical, 0.1 / largest)
+    return jax.lax.stop_gradient(jnp.where((typical > 1e-18) & (gain > 1), gain, 1))

@@ -11,11 +11,12 @@ from jax import Array
 from bregmi.channels import Channel
 from bregmi.core.derivatives import closed_form, no_derivative
 from bregmi.core.draws import Plan, sum_over
-from bregmi.core.numerics import epsilon, in_whole_batch, select
+from bregmi.core.numerics import in_whole_batch, select
 from bregmi.inference.sensor import has_draws, has_latents, sensor_of
 from bregmi.inference.streams import Stream
 from bregmi.inference.support import Method
 from bregmi.inference.topics import has_topics
+from bregmi.information.interference import with_input_noise
 from bregmi.information.laplace import has_latent_rates, laplace_information
 from bregmi.information.overlap import Overlap
 from bregmi.information.result import Estimate, standard_error
@@ -50,16 +51,16 @@ class _Options(NamedTuple):
 def particle_information(
     levels: tuple[int, ...], key: Array, channel: Channel, prior: Prior, target: str, plan: Plan
 ) -> Estimate:
-    sensor, signal = sensor_of(channel, target)[0], target == "signal"
+    sensor, signal = sensor_of(channel)[0], target == "signal"
     prior = prior.held(lambda tree: no_derivative(tree, _NOT_PATHWISE))
-    latents = prior.latent_dimension
+    latents, unseen = prior.latent_dimension, getattr(prior, "unseen_covariance", lambda: None)()
     leaves, structure = jax.tree.flatten(prior if latents is None else prior.decoder())
     floats = [
         leaf if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else None for leaf in leaves
     ]
     others = [leaf if kept is None else None for leaf, kept in zip(leaves, floats, strict=True)]
     value, (stderr, below, above, ess) = _particle_rule(
-        (prior.weights / prior.weights.sum(), sensor, floats),
+        (prior.weights / prior.weights.sum(), unseen, sensor, floats),
         (key, None if signal else prior.given_labels, others),
         _Options(levels, plan, signal, prior.num_classes, latents, structure),
     )
@@ -69,7 +70,7 @@ def particle_information(
 
 @closed_form
 def _particle_rule(model: Any, constants: Any, options: _Options) -> tuple[Array, Any, Any]:
-    (weights, sensor, floats), (key, labels, others) = model, constants
+    (weights, unseen, sensor, floats), (key, labels, others) = model, constants
     levels, plan, signal, num_classes, latents, structure = options
 
     def source(floats: list) -> Any:
@@ -86,7 +87,9 @@ def _particle_rule(model: Any, constants: Any, options: _Options) -> tuple[Array
         steps = min(max(plan.num_samples // 4, _LEAST_STEPS), _MOST_STEPS)
         annealed = min(max(-(-_LEAST_ANNEALED // rounds), draws // _ANNEALED_SHARE, 1), draws)
     overlap, stream = Overlap(weights, labels, num_classes), Stream.of(key)
-    setting = Setting(overlap, sensor, floats, source, latents, signal, atoms, steps, annealed)
+    setting = Setting(
+        overlap, sensor, floats, source, latents, unseen, signal, atoms, steps, annealed
+    )
 
     def run(level: Any) -> tuple[Array, Any]:
         def term(number: Array) -> tuple[Array, Any]:
@@ -100,12 +103,11 @@ def _particle_rule(model: Any, constants: Any, options: _Options) -> tuple[Array
 
     blank = jnp.zeros((5, plan.replicates), weights.dtype), jax.tree.map(jnp.zeros_like, model)
     figures, gradient = _escalate(run, blank, signal) if len(levels) > 1 else run(*levels)
-    kept, gap, bias, crowding, hidden = figures.mean(1)
+    kept, gap, bias, hidden, crowding = figures.mean(1)
     sign = 1 if signal else -1
-    gap = jnp.where(gap < 16 * epsilon(gap), 0, gap)  # any less is only rounding
     ends = jnp.maximum(kept + jnp.array([0, sign]) * gap, 0)
     value = jnp.clip(kept + sign * bias, ends.min(), ends.max())
-    values = figures[0] + sign * jnp.where(gap > 0, figures[2], 0)
+    values = figures[0] + sign * figures[2]
     stderr = standard_error(values, hidden / plan.replicates)
     return value, (stderr, value - ends.min(), ends.max() - value, 1 / crowding), gradient
 
@@ -122,11 +124,12 @@ def _escalate(run: Callable[[Array], Any], blank: Any, signal: bool) -> tuple[Ar
     def attempt(state: tuple) -> tuple:
         level, done, narrowest, best = state
         result = run(level)
-        _, gap, _, crowding, _ = result[0].mean(1)
+        _, gap, _, _, crowding = result[0].mean(1)
         loose = gap > (_LOOSE_SIGNAL if signal else _LOOSE_CLASS)
         serves = ~jnp.where(level == SHARED, crowding > _CROWDED[signal], loose)
-        wins = ~done & (serves | (gap <= narrowest))
-        return level + 1, done | serves, jnp.minimum(gap, narrowest), select(wins, result, best)
+        # NaN at the first level is an invalid model; later it is a proposal that overflowed.
+        wins = ~done & ((level == SHARED) | (gap <= narrowest) | serves & ~jnp.isnan(gap))
+        return level + 1, done | serves & wins, jnp.fmin(gap, narrowest), select(wins, result, best)
 
     start = jnp.int32(SHARED), jnp.array(False), jnp.array(jnp.inf, blank[0].dtype), blank
     return jax.lax.while_loop(lambda s: (s[0] <= ANNEALED) & ~in_whole_batch(s[1]), attempt, start)[
@@ -135,7 +138,7 @@ def _escalate(run: Callable[[Array], Any], blank: Any, signal: bool) -> tuple[Ar
 
 
 def _method(name: str, serves: Callable[[Any, Any], bool], *levels: int) -> Method:
-    return Method(name, serves, functools.partial(particle_information, levels))
+    return Method(name, serves, with_input_noise(functools.partial(particle_information, levels)))
 
 
 METHODS = (

@@ -38,7 +38,7 @@ def laplace_information(
 @closed_form
 def _laplace_rule(channel: Any, constants: Any, options: Any) -> tuple[Array, Array, Any]:
     (key, prior), (plan, target, bregman) = constants, options
-    (condition, width), sensor = laplace(channel, prior, target), sensor_of(channel, target)[0]
+    (condition, width), sensor = laplace(channel, prior, target), sensor_of(channel)[0]
     decode, shape, m = prior.decoder(), latent_shape(prior), len(channel.phi)
 
     def one(u: Array) -> tuple[Array, ...]:

@@ -14,10 +14,9 @@ from jax import Array
 
 from bregmi.core.numerics import tiny, unfused
 from bregmi.inference.annealing import anneal_both_ways
-from bregmi.inference.proposal import Problem, decode_all, fit_modes, inner, mirrored_pairs
+from bregmi.inference.proposal import Problem, decode_all, fit_modes, inner, log_sum, mirrored_pairs
 from bregmi.inference.sensor import Sensor
 from bregmi.inference.streams import Stream
-from bregmi.information.components import log_sum
 from bregmi.information.overlap import ratio_divergence
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.draws import Plan, average, chunk_size
-from bregmi.core.numerics import in_whole_batch, tiny
+from bregmi.core.numerics import epsilon, in_whole_batch, symmetric, tiny
 from bregmi.inference.proposal import decode_all, typical_lift
-from bregmi.inference.sensor import Sensor
+from bregmi.inference.sensor import LEAST_RATE, Sensor
 from bregmi.inference.streams import Stream
 from bregmi.information.atoms import draw_measurements
-from bregmi.information.components import contrasts, leave_out_gap
+from bregmi.information.components import contrasts, leave_out_gap, weak_contrast_gain
 from bregmi.information.overlap import Overlap
 from bregmi.information.particles import Demand, OwnParticles, SharedAtoms, Summary, either
 
@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     parameters: Any
     source: Callable[[Any], Any]
     latents: int | None
+    unseen: Array | None  # see `LogNormalMixture.unseen_covariance`
     signal: bool
     atoms: int  # for each component
     steps: int  # of annealing
@@ -36,26 +37,32 @@ class Setting(NamedTuple):
 
 
 def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple[Array, Any]:
-    """The figures, and the gradient in (weights, sensor, parameters).
+    """The figures, and the gradient in (weights, unseen, sensor, parameters).
 
     The figures are the information with a draw's own signal among its particles, the gap to the
-    other bound, the likely bias, that signal's weight, and an error that replicates cannot show.
+    other bound, the likely bias, an error that replicates cannot show, and that signal's weight.
     """
-    overlap, sensor, parameters, source, d, signal, size, steps, annealed_draws = setting
+    overlap, sensor, parameters, source, d, unseen, signal, size, steps, annealed_draws = setting
     count, (m, n), dtype = len(overlap.weights), sensor.phi.shape, sensor.phi.dtype
+    may_share = isinstance(level, Array) or level == SHARED
     normals = stream.branch(0).normals((count, size, d or 0), dtype)
 
-    def means_of(sensor: Sensor, parameters: Any) -> tuple[Array, Array]:
+    def means_of(sensor: Sensor, parameters: Any) -> tuple[Array, Any]:
         if d is None:
             x = source(parameters).held(jax.lax.stop_gradient).sample_each(stream.key(), size)
         else:
             x = decode_all(source(parameters), normals)
-        return sensor.means(x), x
+        if not may_share:
+            return sensor.means(x), (x, jnp.ones((), dtype))
+        means, boost = _lifted(sensor, overlap.weights, x)
+        return means, (x, boost)
 
-    means, pull, x = jax.vjp(means_of, sensor, parameters, has_aux=True)
+    means, pull, (x, boost) = jax.vjp(means_of, sensor, parameters, has_aux=True)
     atoms, each = SharedAtoms(sensor, means), count * (max(d or 0, n) + 4 * m)
     lift = typical_lift(sensor, source(parameters), x, d or 0)
-    particles = OwnParticles(sensor, parameters, source, lift, min(max(2**12 // each, 8), 64), steps)
+    particles = OwnParticles(
+        sensor, parameters, source, lift, min(max(2**12 // each, 8), 64), steps
+    )
     anneals = level == ANNEALED
     fraction = jnp.where(anneals, annealed_draws / plan.num_samples, 1).astype(dtype)
 
@@ -90,25 +97,65 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
         gap = leave_out_gap(overlap, summary.evidence, summary.without, own, signal)
         # Both bounds err equally to first order, but where particles miss, leaving out errs more.
         bias = jnp.where(anneals, gap, jnp.minimum(gap, 2)) / 2
-        crowding = (weighed.probs * summary.own_share)[own, jnp.arange(len(own))]
+        draws = jnp.arange(len(own))
+        crowding = (weighed.probs * summary.own_share)[own, draws]
         ratio = weight * (overlap.weights / overlap.proposal)[own]
         own_terms = jnp.where(ratio > 0, jnp.stack([gap, bias, crowding]) * ratio, 0)
         series = jnp.concatenate([weighed.series, gains.sum(0)[None], own_terms])
         weights_gradient = weighed.weights_gradient + gains.sum(1) / overlap.weights
-        return series, (weights_gradient, shared_gradient(demand), gradient)
+        by_spread = None
+        if unseen is not None:
+            mine, fitted = means[own, slot], summary.means[own, draws]
+            slopes = demand.contrasts[own, draws] + signal * sensor.contrast(mine, fitted)
+            terms = x[own, slot], boost * slopes, boost * sensor.score(y, mine)
+            shares = jax.nn.one_hot(own, count, dtype=dtype, axis=0) * ratio
+            by_spread = _spread_gradient(unseen, sensor.phi, shares, *terms, signal)
+        return series, (weights_gradient, by_spread, shared_gradient(demand), gradient)
 
     # Small chunks, since annealing takes only a few, and a chunk waits for its slowest fit.
     block = max(chunk_size(count * size + 2 * particles.pairs * each * bool(d)) // 4, 1)
     key, width = stream.branch(1).key(), 2**25 // block
-    series, (weights, by_means, gradient) = average(
+    series, (weights, by_spread, by_means, gradient) = average(
         integrand, key, plan, dimension=m + 2, width=width, dtype=dtype
     )
     term = overlap.term(series[:2], plan.num_samples * fraction, None)
     gain, gap, bias, crowding = series[2:, 0]
     if signal:  # Bessel's correction, as a draw's own atom is among those that explain it
         by_means /= 1 - jnp.minimum(crowding, 0.5)
-    if level is not ADAPTED and level is not ANNEALED:
+    if may_share:
         gradient = jax.tree.map(jnp.add, gradient, pull(jnp.where(level == SHARED, by_means, 0)))
-    figures = jnp.stack([term.replicates[0] + gain, gap, bias, crowding, term.hidden_error])
-    poison = jnp.where(sensor.is_possible(x), 0, jnp.nan)
-    return jax.tree.map(lambda leaf: leaf + poison, (figures, (weights, *gradient)))
+    gap, bias = jnp.where(gap < 16 * epsilon(gap), 0, jnp.stack([gap, bias]))  # else only rounding
+    valid = sensor.is_possible(x) & (
+        d is None or sensor.resolves(atoms.origin[:, 0], overlap.weights)
+    )
+    scale = jnp.where(valid, 1 / boost**2, jnp.nan)
+    nats = jnp.stack([term.replicates[0] + gain, gap, bias, term.hidden_error])
+    gradient = jax.tree.map(lambda leaf: leaf * scale, (weights, by_spread, *gradient))
+    return jnp.append(nats * scale, crowding), gradient
+
+
+def _lifted(sensor: Sensor, weights: Array, x: Array) -> tuple[Array, Array]:
+    """Mean measurements (K, S, m), with any weak differences boosted, and the boost."""
+    light = x @ sensor.phi.T
+    centre = weights @ light.mean(1)
+    rates = None if sensor.offset is None else centre + sensor.offset
+    boost = weak_contrast_gain(weights, light - centre, rates)
+    lifted = boost * (light - centre) + (0 if rates is None else rates + LEAST_RATE)
+    return jnp.where(boost > 1, lifted, sensor.means(x)), boost
+
+
+def _spread_gradient(
+    like: Array, phi: Array, shares: Array, x: Array, slopes: Array, scores: Array, signal: bool
+) -> Array:
+    """The slope in the covariance of log X: half the mean Hessian in log X, by Price's theorem.
+
+    `slopes` is each draw's gradient in its mean measurements; the likelihood's `scores` give the
+    second derivative. It is noisier than differentiating draws, but needs no square root.
+    """
+    n = like.shape[1]
+    first, score = (x[:, :n] * (each @ phi[:, :n]) for each in (slopes, scores))
+    second = first + signal * score
+    if like.ndim == 2:
+        return shares @ (first + second * score) / 2
+    crossed = symmetric(jnp.einsum("kd,di,dj->kij", shares, second, score))
+    return (crossed + (shares @ first)[..., None] * jnp.eye(n, dtype=x.dtype)) / 2

@@ -9,17 +9,16 @@ from jax import Array
 from bregmi.channels import PoissonChannel
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
-from bregmi.core.numerics import in_whole_batch, tiny
-from bregmi.core.sampling import normal_quantile
+from bregmi.core.numerics import tiny
 from bregmi.inference.families import Poisson, floor_rates
 from bregmi.inference.proposal import inner
 from bregmi.inference.topics import Lengths, topic_model
 from bregmi.information.atoms import draw_measurements
-from bregmi.information.components import contrasts
+from bregmi.information.components import contrasts, weak_contrast_gain
 from bregmi.information.overlap import Overlap, ratio_divergence
 from bregmi.information.result import Estimate, standard_error, unbiased
 from bregmi.priors import GammaTopics
-from bregmi.priors.gamma import log_gamma_at, quantile_table
+from bregmi.priors.gamma import gamma_quantile
 
 _NODES = 32
 
@@ -27,47 +26,37 @@ _NODES = 32
 def topic_information(
     key: Array, channel: PoissonChannel, prior: GammaTopics, target: str, plan: Plan
 ) -> Estimate:
-    model, valid = topic_model(channel, prior)
+    (light, dark, shape), valid = topic_model(channel, prior)
+    weights = prior.weights / prior.weights.sum()
+    gain = weak_contrast_gain(weights, (light * (shape + 1)[:, None])[:, None], dark)
+    dark -= (gain - 1) * ((weights * shape) @ light)
     value, stderr = _topic_rule(
-        (prior.weights / prior.weights.sum(), *model),
+        (weights, gain * light, dark, shape),
         (key, prior.given_labels if target == "class" else None),
         (plan, prior.num_classes, target == "signal"),
     )
-    return unbiased(value * jnp.where(valid, 1, jnp.nan), stderr)
+    scale = jnp.where(valid, 1 / gain**2, jnp.nan)
+    return unbiased(value * scale, stderr * scale)
 
 
 @closed_form
 def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array, Any]:
-    (weights, light, dark, shape), (key, labels), (plan, num_classes, signal) = (
-        model,
-        constants,
-        options,
-    )
-    overlap, light, table = (
-        Overlap(weights, labels, num_classes),
-        floor_rates(light),
-        quantile_table(shape),
-    )
-    count, m = light.shape
+    weights, light, dark, shape = model
+    (key, labels), (plan, num_classes, signal) = constants, options
+    overlap, light = Overlap(weights, labels, num_classes), floor_rates(light)
+    (count, m), length_at = light.shape, gamma_quantile(shape)
 
-    def summarise(y: Array, known_dark: Array | None) -> tuple[Array, ...]:
-        given = Lengths(light, known_dark, shape, y, _NODES)
+    def summarise(y: Array) -> tuple[Array, ...]:
+        given = Lengths(light, dark, shape, y, _NODES)
         scores = given.offsets + (jnp.log(given.peak) - jax.lax.digamma(shape))[:, None]
         summary = given.log_evidence, given.mean, inner(given.probs, scores)
-        return summary + (_within(given, light, scores) if signal else ())
+        return summary + (_within(given, scores) if signal else ())
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         own = overlap.pick(u[0])
-        normals = jnp.broadcast_to(normal_quantile(u[1])[:, None], (len(own), count))
-        lengths = jnp.take_along_axis(log_gamma_at(table, normals), own[:, None], 1, mode="clip")
-        rates = light[own] * jnp.exp(jnp.maximum(lengths, -40)) + dark
+        rates = light[own] * length_at(own, u[1])[:, None] + dark
         y, ratio = draw_measurements(Poisson, u[2:], jnp.maximum(rates, 1e-30).T)
-        evidence, mean, score, *within = jax.lax.cond(
-            in_whole_batch((dark == 0).all()),
-            jax.vmap(lambda y: summarise(y, None), 1, 1),
-            jax.vmap(lambda y: summarise(y, dark), 1, 1),
-            y,
-        )
+        evidence, mean, score, *within = jax.vmap(summarise, 1, 1)(y)
         weighed = overlap.weigh(evidence, own, weight * ratio)
         shares = weighed.probs * weighed.importance
         slopes = contrasts(
@@ -97,7 +86,7 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
     return replicates.mean(), standard_error(replicates, term.hidden_error), gradient
 
 
-def _within(given: Lengths, light: Array, scores: Array) -> tuple[Array, ...]:
+def _within(given: Lengths, scores: Array) -> tuple[Array, ...]:
     """What y says about g in each component, and its slopes in shape, light and dark."""
     logs = given.changes - given.log_mean_change[:, None]
     # Where the nodes also cover the prior, a second-order form keeps small information exact.
@@ -106,12 +95,5 @@ def _within(given: Lengths, light: Array, scores: Array) -> tuple[Array, ...]:
     gain = inner(given.probs, logs)
     covered = (jnp.abs(masses.sum(1) - 1) < 1e-4) & (gain < 1e-2)
     gain = jnp.where(covered, inner(masses, ratio_divergence(jnp.exp(small), small)), gain)
-    shift = light * (inner(given.probs, jnp.expm1(given.offsets)) * given.peak)[:, None]
-    centred = (
-        given.log_ratios - jnp.log1p(shift / given.rates)[:, None, : given.log_ratios.shape[-1]]
-    )
-    moments = (
-        inner(centred, each[..., None], 1) for each in (given.probs * given.values, given.probs)
-    )
-    tilt = inner(given.probs, scores * logs)
-    return gain, tilt, *(jnp.broadcast_to(each, light.shape) for each in moments)
+    by_light, by_dark = given.log_rate_moments(jnp.stack([given.probs * given.values, given.probs]))
+    return gain, inner(given.probs, scores * logs), by_light, by_dark

@@ -22,6 +22,7 @@ from bregmi.inference.support import choose_method, has_gaussian_output
 from bregmi.online.gaussian import NextInformation
 from bregmi.online.log import Log, append, check_log, empty_log, used_rows
 from bregmi.optimize import design
+from bregmi.optimize.problem import as_target
 from bregmi.priors import Discrete, GaussianMixture, Prior
 
 
@@ -149,15 +150,12 @@ class Experiment(Pytree):
 
 
 def target_weights(experiment: Experiment, target: Any) -> dict[str, Array]:
-    weights = {target: 1.0} if isinstance(target, str) else target
-    if not isinstance(weights, Mapping) or not weights:
+    if callable(target):
         raise ValueError(f"target must be a name or weights for names, not {target!r}")
-    converted = {}
-    for name, weight in weights.items():
+    weights = as_target(target)
+    for name in weights:
         choose_method(METHODS, "auto", experiment.channel, experiment.prior, name)
-        converted[name] = checks.as_array(f"target[{name!r}]", weight, real=True)
-        checks.check_shape(f"target[{name!r}]", converted[name], ())
-    return converted
+    return weights
 
 
 def _input_noise(channel: Channel) -> GaussianMixture | None:

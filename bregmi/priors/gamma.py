@@ -1,5 +1,7 @@
 """Gamma variables on a grid: quadrature nodes, and quantiles differentiable in the shape."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -29,20 +31,40 @@ def log_density_change(shape: Array, peak: Array, offsets: Array) -> Array:
     return peak * log1p_minus(jnp.expm1(offsets), offsets) + (shape - peak) * offsets
 
 
-def quantile_table(shape: Array) -> Array:
-    """log g at evenly spaced normal scores, (..., knots), for g ~ Gamma(`shape`, 1)."""
+def _cells(shape: Array) -> tuple[Array, Array, Array]:
+    """Fine cells in log g, g ~ Gamma(`shape`, 1): offsets from log(shape + 1), widths, masses."""
     peak = jax.lax.stop_gradient(shape + 1)
     offsets, spacings = log_nodes(shape, jax.lax.rsqrt(peak), _CELLS)
-    masses = jax.nn.softmax(
-        log_density_change(shape[..., None], peak[..., None], offsets) + jnp.log(spacings)
-    )
+    logs = log_density_change(shape[..., None], peak[..., None], offsets)
+    return offsets, spacings, jax.nn.softmax(logs + jnp.log(spacings))
+
+
+def gamma_quantile(shape: Array) -> Callable[[Array, Array], Array]:
+    """A function from indices into `shape` and levels to g. It has no derivative, but is lean."""
+    offsets, spacings, masses = _cells(shape)
+    edges = jnp.cumsum(masses, -1)
+    cells = jnp.stack([offsets, spacings, masses, edges], -1)
+
+    def quantile(index: Array, u: Array) -> Array:
+        level = u * edges[index, -1]
+        cell = (level[:, None] > edges[index, :-1]).sum(-1)
+        offset, spacing, mass, edge = cells[index, cell].T
+        within = jnp.clip((edge - level) / jnp.maximum(mass, 1e-30), 0, 1)
+        return (shape[index] + 1) * jnp.exp(jnp.maximum(offset + (0.5 - within) * spacing, -40))
+
+    return quantile
+
+
+def quantile_table(shape: Array) -> Array:
+    """log g at evenly spaced normal scores, (..., knots), for g ~ Gamma(`shape`, 1)."""
+    offsets, _, masses = _cells(shape)
     below = jnp.cumsum(masses, -1) - masses / 2
     above = jax.lax.cumsum(masses, masses.ndim - 1, reverse=True) - masses / 2
     tails = jax.scipy.special.ndtri(jnp.maximum(jnp.where(below < above, below, above), 1e-14))
     scores = jnp.where(below < above, tails, -tails)
     knots = jnp.linspace(-_REACH, _REACH, _KNOTS, dtype=scores.dtype)
     interpolate = jnp.vectorize(lambda xp, fp: jnp.interp(knots, xp, fp), signature="(c),(c)->(k)")
-    return interpolate(scores, offsets) + jnp.log(peak)[..., None]
+    return interpolate(scores, offsets) + jnp.log(jax.lax.stop_gradient(shape + 1))[..., None]
 
 
 def log_gamma_at(table: Array, normals: Array) -> Array:

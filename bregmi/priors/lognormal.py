@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks, covariance
 from bregmi.core.covariance import Covariances, LowRank
+from bregmi.core.numerics import symmetric
 from bregmi.core.pytree import assemble
 from bregmi.priors.base import Prior
 from bregmi.priors.gaussian_mixture import GaussianMixture
@@ -68,25 +69,66 @@ class LogNormalMixture(Prior):
 
     @property
     def latent_dimension(self) -> int:
-        return self.dimension + (
-            self.covs.factors.shape[-1] if isinstance(self.covs, LowRank) else 0
-        )
+        return normals_for(self.logarithm)
 
     def transform(self, normals: Array) -> Array:
         return self.decoder()(normals)
 
     def decoder(self) -> Partial:
-        return Partial(_decode, self.means, *covariance.square_roots(self.covs, self.dimension))
+        return Partial(_exponential, normal_decoder(self.logarithm))
+
+    def unseen_covariance(self) -> Array:
+        """Zeros, (K, n, n) or (K, n), whose derivative is the part of `covs` that draws miss.
+
+        A square root has no derivative across the rank of a singular covariance.
+        """
+        logs = self.logarithm
+        if not _is_full(logs):
+            return jnp.where(_own_variances(logs) == 0, _own_variances(logs), 0)
+        factors = _square_roots(logs)[0]
+        return symmetric(logs.covs) - factors @ factors.mT  # type: ignore[arg-type]
 
     def sample_components(self, key: Array, components: Array) -> Array:
         return jnp.exp(self.logarithm.sample_components(key, components))
 
 
-def _decode(means: Array, factors: Array, deviations: Array, normals: Array) -> Array:
+def normals_for(law: GaussianMixture) -> int:
+    """How many standard normals make one draw."""
+    return law.dimension + (law.covs.factors.shape[-1] if isinstance(law.covs, LowRank) else 0)
+
+
+def normal_decoder(law: GaussianMixture) -> Partial:
+    """A draw from each component, (K, n), as a function of standard normals (K, d)."""
+    return Partial(_affine, law.means, *_square_roots(law))
+
+
+def _own_variances(law: GaussianMixture) -> Array:
+    """(K, n): the diagonal that is added to any factors."""
+    own = law.covs.diagonal if isinstance(law.covs, LowRank) else law.covs
+    return jnp.broadcast_to(own[:, None] if own.ndim == 1 else own, law.means.shape)
+
+
+def _is_full(law: GaussianMixture) -> bool:
+    return not isinstance(law.covs, LowRank) and law.covs.ndim == 3
+
+
+def _square_roots(law: GaussianMixture) -> tuple[Array, Array]:
+    """As `covariance.square_roots`, but with a slope of zero, not infinity, at no variance."""
+    factors, deviations = covariance.square_roots(law.covs, law.dimension)
+    if _is_full(law):
+        return factors, deviations
+    own = _own_variances(law)
+    return factors, jnp.where(own == 0, 0, jnp.sqrt(jnp.where(own == 0, 1, own)))
+
+
+def _affine(means: Array, factors: Array, deviations: Array, normals: Array) -> Array:
     n, rank = factors.shape[1:]
-    logs = means
     if rank:
-        logs += jnp.einsum("kr,knr->kn", normals[:, :rank], factors)
+        means += jnp.einsum("kr,knr->kn", normals[:, :rank], factors)
     if normals.shape[1] == n + rank:
-        logs += deviations * normals[:, rank:]
-    return jnp.exp(jnp.minimum(logs, _LARGEST_LOG))
+        means += deviations * normals[:, rank:]
+    return means
+
+
+def _exponential(logs: Partial, normals: Array) -> Array:
+    return jnp.exp(jnp.minimum(logs(normals), _LARGEST_LOG))
