@@ -42,6 +42,20 @@ def test_reference_cases(name):
         assert_within(mean, exact, stderr, rounding=2e-3)
 
 
+@pytest.mark.parametrize("name", names("lognormal_mixture", "gamma_topics"))
+def test_intervals_cover_95_percent(name):
+    channel, prior, target = problem(name)
+
+    def covers(key):
+        result = bm.estimate(key, channel, prior, target=target, num_samples=1024)
+        return jnp.abs(result.value - CASES[name]["mi"]) <= 1.96 * result.stderr
+
+    keys = jax.random.split(jax.random.key(1), (12, 25))
+    covered = jax.jit(lambda keys: jax.lax.map(jax.vmap(covers), keys))(keys)
+    print(name, covered.mean())
+    assert 0.91 <= covered.mean() <= 0.99  # 300 trials have a standard error of 0.013
+
+
 @pytest.mark.parametrize(
     ("name", "method"),
     [

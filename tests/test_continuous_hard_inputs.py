@@ -98,7 +98,7 @@ def check(draws, expected, tolerance):
     draws = np.asarray(draws, float)
     stderr = draws.std(0, ddof=1) / len(draws) ** 0.5
     assert_within(draws.mean(0), expected, stderr, rounding=tolerance)
-    assert np.all(stderr <= 5 * tolerance * np.abs(expected).max())
+    assert np.all(stderr <= 0.05 * np.abs(expected).max())
 
 
 CASES = {  # gain and noise for each channel, and the signal's unit

@@ -40,7 +40,12 @@ class Stream(NamedTuple):
         return unit_interval(_mix(_mix(counter + self.first) ^ self.second), dtype)
 
     def normals(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return normal_quantile(self.uniforms(shape, dtype))
+        return computed_once(normal_quantile(self.uniforms(shape, dtype)))
+
+
+def computed_once(finite: Array) -> Array:
+    """The same numbers. XLA copies cheap operations into each of their users, but no division."""
+    return finite / (1 + 0 * finite)
 
 
 @jax.jit

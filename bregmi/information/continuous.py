@@ -105,7 +105,7 @@ def _particle_rule(model: Any, constants: Any, options: _Options) -> tuple[Array
     figures, gradient = _escalate(run, blank, signal) if len(levels) > 1 else run(*levels)
     kept, gap, bias, hidden, crowding = figures.mean(1)
     sign = 1 if signal else -1
-    ends = jnp.maximum(kept + jnp.array([0, sign]) * gap, 0)
+    ends = jnp.maximum(kept + jnp.array([0, sign]) * jnp.maximum(gap, 0), 0)
     value = jnp.clip(kept + sign * bias, ends.min(), ends.max())
     values = figures[0] + sign * figures[2]
     stderr = standard_error(values, hidden / plan.replicates)

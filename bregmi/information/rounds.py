@@ -11,7 +11,7 @@ from bregmi.core.draws import Plan, average, chunk_size
 from bregmi.core.numerics import epsilon, in_whole_batch, symmetric, tiny
 from bregmi.inference.proposal import decode_all, typical_lift
 from bregmi.inference.sensor import LEAST_RATE, Sensor
-from bregmi.inference.streams import Stream
+from bregmi.inference.streams import Stream, computed_once
 from bregmi.information.atoms import draw_measurements
 from bregmi.information.components import contrasts, leave_out_gap, weak_contrast_gain
 from bregmi.information.overlap import Overlap
@@ -79,7 +79,7 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
         weight = jnp.where(u[0] <= fraction, weight / fraction, 0)
         own, slot = overlap.pick(u[1]), (u[0] * plan.num_samples).astype(jnp.int32) % size
         y, ratio = draw_measurements(sensor.family, u[2:], means[own, slot].T)
-        y, weight = y.T, weight * ratio
+        y, weight = computed_once(y.T), weight * ratio
         shared, shared_gradient = atoms.condition(y, slot, signal)
 
         def adapted() -> tuple[Summary, Any]:
@@ -124,7 +124,7 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
         by_means /= 1 - jnp.minimum(crowding, 0.5)
     if may_share:
         gradient = jax.tree.map(jnp.add, gradient, pull(jnp.where(level == SHARED, by_means, 0)))
-    gap, bias = jnp.where(gap < 16 * epsilon(gap), 0, jnp.stack([gap, bias]))  # else only rounding
+    gap, bias = jnp.where(jnp.abs(gap) < 16 * epsilon(gap), 0, jnp.stack([gap, bias]))  # else only rounding
     valid = sensor.is_possible(x) & (
         d is None or sensor.resolves(atoms.origin[:, 0], overlap.weights)
     )

@@ -12,6 +12,7 @@ from bregmi.core.draws import Plan, average
 from bregmi.core.numerics import tiny
 from bregmi.inference.families import Poisson, floor_rates
 from bregmi.inference.proposal import inner
+from bregmi.inference.streams import computed_once
 from bregmi.inference.topics import Lengths, topic_model
 from bregmi.information.atoms import draw_measurements
 from bregmi.information.components import contrasts, weak_contrast_gain
@@ -56,7 +57,7 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
         own = overlap.pick(u[0])
         rates = light[own] * length_at(own, u[1])[:, None] + dark
         y, ratio = draw_measurements(Poisson, u[2:], jnp.maximum(rates, 1e-30).T)
-        evidence, mean, score, *within = jax.vmap(summarise, 1, 1)(y)
+        evidence, mean, score, *within = jax.vmap(summarise, 1, 1)(computed_once(y))
         weighed = overlap.weigh(evidence, own, weight * ratio)
         shares = weighed.probs * weighed.importance
         slopes = contrasts(
