@@ -27,6 +27,8 @@ key = jax.random.key(0)
 
 def results(name, mesh):
     channel, prior, target = problem(name)
+    if "lognormal" in name:  # too bright for prior draws, so each draw gets its own particles
+        channel = channel.replace(phi=300 * channel.phi)
     options = {"target": target, "num_samples": 1001, "mesh": mesh}
 
     def information(phi):
@@ -34,17 +36,19 @@ def results(name, mesh):
 
     y = bm.simulate(key, channel, prior, num_samples=11).y
     found = [jax.value_and_grad(information)(channel.phi)]
-    if "poisson" in name:
+    if "atoms" in name:
         designed = bm.design(key, channel, prior, steps=20, **options)
         found += [designed.channel.phi, designed.estimate.value, designed.estimate.stderr]
     return [*found, bm.posterior(key, channel, prior, y, mesh=mesh).mean]
 
 
-for name in ["poisson_atoms_dark_class", "gaussian_gmm_signal"]:
+NAMES = ["poisson_atoms_dark_class", "gaussian_gmm_signal"]
+CONTINUOUS = ["poisson_topics_dark_class", "poisson_lognormal_2d_signal"]
+for name in NAMES if sys.argv[1:] else NAMES + CONTINUOUS:
     sharded, single = results(name, jax.make_mesh((2, 2), ("a", "b"))), results(name, None)
     assert len(sharded[0][0].sharding.device_set) == 4
     for a, b in zip(jax.tree.leaves(sharded), jax.tree.leaves(single), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-4)
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
 
 
 def flops(mesh):

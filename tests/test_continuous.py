@@ -52,7 +52,6 @@ def test_intervals_cover_95_percent(name):
 
     keys = jax.random.split(jax.random.key(1), (12, 25))
     covered = jax.jit(lambda keys: jax.lax.map(jax.vmap(covers), keys))(keys)
-    print(name, covered.mean())
     assert 0.91 <= covered.mean() <= 0.99  # 300 trials have a standard error of 0.013
 
 

@@ -154,6 +154,30 @@ def test_posterior(kind, name, case):
     np.testing.assert_allclose(result.log_evidence, evidence, atol=0.03)
 
 
+def two_bands(kind, unit):
+    """Only the first band varies: in the class, and within it."""
+    bands = unit * np.array([[1, 2], [5, 5], [3, 2]])
+    if kind == "lognormal":
+        return bm.LogNormalMixture(WEIGHTS, np.log(bands), [[0.2, 0]] * 3, LABELS)
+    if kind == "topics":
+        return bm.GammaTopics(WEIGHTS, bands, 400, 400, LABELS)
+    return bm.Mixture(WEIGHTS, dist.Normal(bands, unit * np.array([0.4, 0.01])), LABELS)
+
+
+@pytest.mark.parametrize(("kind", "name"), PAIRS)
+def test_designs_find_the_band_that_varies(kind, name):
+    """Offline and online, in any unit, from a dead row."""
+    make = bm.PoissonChannel if name == "poisson" else bm.GaussianChannel
+    for unit, gain in [(1, 1), (1e-9, 1), (1e9, 1), (1, 1e-6)]:
+        start = make(gain / unit * np.array([[1, 1], [0, 0]]), 0 if name == "poisson" else 1)
+        prior, options = two_bands(kind, unit), {"steps": 100, "num_samples": 128}
+        result = bm.design(KEY, start, prior, **options)
+        experiment = bm.Experiment(start, prior, capacity=2).update(start.phi, [round(4 * gain), 0])
+        for phi in (result.channel.phi, experiment.propose(KEY, num_atoms=256, **options)):
+            energy = np.square(np.asarray(phi, float) * unit / gain).sum(0)
+            np.testing.assert_allclose(energy, [2, 0], atol=0.1)
+
+
 @pytest.mark.parametrize("noise", [0, 1e-20])
 def test_no_noise_is_never_a_plausible_number(noise):
     assert np.isnan(

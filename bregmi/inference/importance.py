@@ -69,7 +69,7 @@ def importance(channel: Channel, prior: Prior, target: str, anneals: bool = Fals
     sensor, frame = sensor_of(channel)
     decode, (count, d) = prior.decoder(), latent_shape(prior)
     size = count * (max(d, prior.dimension) + 4 * len(sensor.phi))
-    quartets = min(max(2**17 // size // _CHAINS, 1), 32) * _CHAINS
+    quartets = min(max(2**16 // size // _CHAINS, 1), 32) * _CHAINS
 
     normals = Stream(*np.zeros(2, np.uint32)).normals((count, _CHAINS, d), sensor.phi.dtype)
     typical = decode_all(decode, normals)

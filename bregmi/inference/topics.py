@@ -11,6 +11,7 @@ from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.families import floor_rates, poisson_log_likelihood
 from bregmi.inference.proposal import inner, log_sum
 from bregmi.inference.sensor import Sensor
+from bregmi.inference.streams import computed_once
 from bregmi.priors import GammaTopics, Prior
 from bregmi.priors.gamma import log_density_change, log_nodes
 
@@ -48,10 +49,11 @@ class Lengths:
         self.dark, self.peak = dark, _peak(light, dark, shape + 1, y, self.is_conjugate)
         peak = self.peak[:, None]
         self.rates = jnp.maximum(light * peak + dark, tiny(y))
-        self.share = light / (light + dark / peak)
+        self.share = light / (light + dark * (1 / peak))
         spread = jax.lax.rsqrt(shape + 1 + inner(self.share**2, y))
         self.offsets, self.spacings = log_nodes(shape, spread, nodes)
-        self.growth, self.values = jnp.expm1(self.offsets), peak * jnp.exp(self.offsets)
+        self.growth = computed_once(jnp.expm1(self.offsets))
+        self.values = peak * jnp.exp(self.offsets)
         bends = jax.lax.cond(
             self.is_conjugate,
             lambda: y.sum() * log1p_minus(self.growth, self.offsets),
@@ -62,8 +64,9 @@ class Lengths:
         self.prior_at_peak = _log_density(shape, self.peak)
         self.log_prior = log_density_change(shape[:, None], peak, self.offsets)
         self.log_prior += jnp.log(self.spacings) + self.prior_at_peak[:, None]
-        self.log_mean_change = log_sum(self.log_prior + self.changes)
-        masses = jnp.exp(self.log_prior + self.changes - self.log_mean_change[:, None])
+        log_joint = computed_once(self.log_prior + self.changes)
+        self.log_mean_change = log_sum(log_joint)
+        masses = jnp.exp(log_joint - self.log_mean_change[:, None])
         self.probs = masses / masses.sum(1, keepdims=True)
         integrated = inner(self.probs, self.values)
         self.mean = jnp.where(self.is_conjugate, self.shape / self.rate, integrated)
@@ -100,7 +103,8 @@ def _peak(light: Array, dark: Array, shape: Array, y: Array, is_conjugate: Array
         counts, curvature = shape + inner(shares, y), shape + inner(shares**2, y)
         return g + (counts / target - g) * counts / curvature
 
-    return jax.lax.fori_loop(0, jnp.where(is_conjugate, 2, _NEWTON_STEPS), step, shape / target)
+    start = (shape + jnp.where(is_conjugate, y.sum(), 0)) / target
+    return jax.lax.fori_loop(0, jnp.where(is_conjugate, 0, _NEWTON_STEPS), step, start)
 
 
 class _Topics(Belief):

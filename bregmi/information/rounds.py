@@ -124,7 +124,9 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
         by_means /= 1 - jnp.minimum(crowding, 0.5)
     if may_share:
         gradient = jax.tree.map(jnp.add, gradient, pull(jnp.where(level == SHARED, by_means, 0)))
-    gap, bias = jnp.where(jnp.abs(gap) < 16 * epsilon(gap), 0, jnp.stack([gap, bias]))  # else only rounding
+    gap, bias = jnp.where(
+        jnp.abs(gap) < 16 * epsilon(gap), 0, jnp.stack([gap, bias])
+    )  # else only rounding
     valid = sensor.is_possible(x) & (
         d is None or sensor.resolves(atoms.origin[:, 0], overlap.weights)
     )

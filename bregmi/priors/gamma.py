@@ -31,17 +31,17 @@ def log_density_change(shape: Array, peak: Array, offsets: Array) -> Array:
     return peak * log1p_minus(jnp.expm1(offsets), offsets) + (shape - peak) * offsets
 
 
-def _cells(shape: Array) -> tuple[Array, Array, Array]:
+def _cells(shape: Array, count: int) -> tuple[Array, Array, Array]:
     """Fine cells in log g, g ~ Gamma(`shape`, 1): offsets from log(shape + 1), widths, masses."""
     peak = jax.lax.stop_gradient(shape + 1)
-    offsets, spacings = log_nodes(shape, jax.lax.rsqrt(peak), _CELLS)
+    offsets, spacings = log_nodes(shape, jax.lax.rsqrt(peak), count)
     logs = log_density_change(shape[..., None], peak[..., None], offsets)
     return offsets, spacings, jax.nn.softmax(logs + jnp.log(spacings))
 
 
 def gamma_quantile(shape: Array) -> Callable[[Array, Array], Array]:
     """A function from indices into `shape` and levels to g. It has no derivative, but is lean."""
-    offsets, spacings, masses = _cells(shape)
+    offsets, spacings, masses = _cells(shape, _CELLS // 4)
     edges = jnp.cumsum(masses, -1)
     cells = jnp.stack([offsets, spacings, masses, edges], -1)
 
@@ -57,7 +57,7 @@ def gamma_quantile(shape: Array) -> Callable[[Array, Array], Array]:
 
 def quantile_table(shape: Array) -> Array:
     """log g at evenly spaced normal scores, (..., knots), for g ~ Gamma(`shape`, 1)."""
-    offsets, _, masses = _cells(shape)
+    offsets, _, masses = _cells(shape, _CELLS)
     below = jnp.cumsum(masses, -1) - masses / 2
     above = jax.lax.cumsum(masses, masses.ndim - 1, reverse=True) - masses / 2
     tails = jax.scipy.special.ndtri(jnp.maximum(jnp.where(below < above, below, above), 1e-14))
