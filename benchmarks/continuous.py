@@ -2,9 +2,11 @@
 
 python benchmarks/continuous.py accuracy    # values and gradients beside independent references
 python benchmarks/continuous.py high        # past the log(draws) nats that prior draws can show
+python benchmarks/continuous.py broad       # the default gradient where it must anneal
 python benchmarks/continuous.py speed       # one gradient, ours and the paper's
 """
 
+import functools
 import sys
 
 import jax
@@ -65,10 +67,11 @@ def gaussian_limit(phi, cov):
     return bm.mutual_information(KEY, bm.GaussianChannel(np.eye(len(phi)), 1.0), roots)
 
 
-@jax.jit
-def ours(key, phi, prior):
+@functools.partial(jax.jit, static_argnames="method")
+def ours(key, phi, prior, method="auto"):
     def value(phi):
-        return bm.mutual_information(key, bm.PoissonChannel(phi), prior, num_samples=512)
+        channel = bm.PoissonChannel(phi)
+        return bm.mutual_information(key, channel, prior, num_samples=512, method=method)
 
     return jax.value_and_grad(value)(phi)
 
@@ -147,6 +150,19 @@ def high_information():
     print(table(["Case", "Value", "Bounds", "Gaussian limit"], rows))
 
 
+def broad():
+    """The default against long annealing of every draw, which also gives the direction."""
+    phi, _, prior = problem(*HARD)
+    slow = functools.partial(ours, method="annealed")
+    guide, *reference = (slow(jax.random.key(1000 + i), phi, prior) for i in range(6))
+    rows = []
+    for name, runs in {"default": repeated(ours, 24, phi, prior), "annealed": reference}.items():
+        figures = [[v, np.vdot(g, phi), np.vdot(g, guide[1])] for v, g in runs]
+        means, errors = np.mean(figures, 0), np.std(figures, 0, ddof=1) / len(runs) ** 0.5
+        rows.append([name, *(f"{m:.2f} ± {e:.2f}" for m, e in zip(means, errors, strict=True))])
+    print(table(["Method", "Value", "Slope along Φ", "Slope along the gradient"], rows))
+
+
 def speed():
     rows = []
     for case in CASES:
@@ -161,6 +177,6 @@ def speed():
 
 
 if __name__ == "__main__":
-    parts = {"accuracy": accuracy, "high": high_information, "speed": speed}
+    parts = {"accuracy": accuracy, "high": high_information, "broad": broad, "speed": speed}
     for name in sys.argv[1:] or ["speed"]:
         parts[name]()

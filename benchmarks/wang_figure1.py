@@ -112,6 +112,13 @@ def report(results, sizes, figure):
             )
         print(f"\n{name}\n\n" + table(["A", "m", *METHODS, "online − offline"], lines))
     if figure:
+        # One legend above the panels, where it covers no error bar.
+        legends = [axes.get_legend() for axes in canvas.axes]
+        canvas.legend(
+            legends[0].legend_handles, METHODS, loc="outside upper center", ncols=3, frameon=False
+        )
+        for legend in legends:
+            legend.remove()
         canvas.savefig(figure, dpi=90)
 
 

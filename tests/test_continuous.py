@@ -103,17 +103,27 @@ def test_bright_light_passes_the_ceiling_of_prior_draws(key):
     np.testing.assert_allclose(result.value, limit, rtol=0.01)
 
 
-def test_annealing_resolves_what_a_proposal_cannot(key):
+def test_the_default_anneals_where_a_proposal_misses(key):
     """Rows of independent sums have a sum of one-row informations, which atoms can resolve."""
-    rows, width, gain = 6, 4, 20.0
-    prior = bm.LogNormalMixture([1.0], np.zeros((1, rows * width)), [1.5])
-    channel = bm.PoissonChannel(gain * np.kron(np.eye(rows), np.ones((1, width))))
-    sums = np.sort(np.exp(1.5**0.5 * np.random.default_rng(0).normal(size=(400_000, width))).sum(1))
+    rows, width, gain = 8, 4, 10.0
+    prior = bm.LogNormalMixture([1.0], np.zeros((1, rows * width)), [2.0])
+    sums = np.sort(np.exp(2**0.5 * np.random.default_rng(0).normal(size=(400_000, width))).sum(1))
     atoms = bm.Discrete(np.full(2000, 1 / 2000), sums[100::200, None])
-    exact = rows * bm.mutual_information(key, bm.PoissonChannel([[gain]]), atoms)
-    result = bm.estimate(key, channel, prior, num_samples=8192)
-    assert result.lower - 4 * result.stderr < exact < result.upper + 4 * result.stderr
-    assert result.upper - result.lower < 0.15 * exact
+
+    def one_row(gain):
+        return bm.mutual_information(key, bm.PoissonChannel(gain * jnp.eye(1)), atoms)
+
+    def value(gain):
+        channel = bm.PoissonChannel(gain * np.kron(np.eye(rows), np.ones((1, width))))
+        result = bm.estimate(key, channel, prior, num_samples=1024)
+        return result.value, result
+
+    exact, slope = rows * np.array(jax.jit(jax.value_and_grad(one_row))(gain))
+    (_, result), found = jax.jit(jax.value_and_grad(value, has_aux=True))(gain)
+    print("RES", result.value, result.stderr, result.lower, result.upper, exact, found, slope)
+    assert result.lower - 3 * result.stderr < exact < result.upper + 3 * result.stderr
+    assert_within(result.value, exact, result.stderr)
+    np.testing.assert_allclose(found, slope, rtol=0.1)
 
 
 def test_numpyro_normals_match_the_gaussian_rule(key):

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.inference.proposal import Problem, inner
+from bregmi.core.numerics import unfused
+from bregmi.inference.proposal import Problem
 from bregmi.inference.streams import Stream
 
 _STEP = 0.9  # in units of the narrowest posterior spread at the mode
@@ -107,7 +108,7 @@ def _stepper(
         log_likelihoods, (forces,) = sensor.log_likelihood(y, means), pull(sensor.score(y, means))
         ended = turned + kick * forces
         work = kick * (forces * (ended + turned) + chains.forces * (pushed + momenta))
-        ratio = power * (log_likelihoods - chains.log_likelihoods) - inner(work, 0.5)
+        ratio = power * (log_likelihoods - chains.log_likelihoods) - unfused(work).sum(-1) / 2
         level = jnp.log(stream.branch(2 * index + 3).uniforms(ratio.shape, y.dtype))
         accepted = is_first | (level < ratio)
         log_likelihoods = jnp.where(accepted, log_likelihoods, chains.log_likelihoods)

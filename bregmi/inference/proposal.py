@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.factor import Factor, factorize
-from bregmi.core.numerics import diagonals, epsilon, select, unfused
+from bregmi.core.numerics import diagonals, epsilon, select
+from bregmi.inference.arithmetic import inner
 from bregmi.inference.sensor import Sensor
 from bregmi.inference.streams import Stream
 
@@ -26,17 +27,6 @@ _RETREAT = 0.3
 _MOST_SHIFT = 3.0  # prior deviations; beyond them a shear has run away
 # Student's t, because a Poisson posterior has one heavy tail and the fit is only approximate.
 _FREEDOM = 8
-
-
-def inner(a: Array, b: Array, axis: int = -1) -> Array:
-    """Σ a b. Left to fuse, XLA's CPU backend in jax 0.10 can get a broadcast product wrong."""
-    return unfused(a * b).sum(axis)
-
-
-def log_sum(logs: Array) -> Array:
-    """Log-sum-exp over the last axis, which compiles to less than `jax.nn`'s."""
-    top = jnp.maximum(logs.max(-1), jnp.finfo(logs.dtype).min)
-    return top + jnp.log(unfused(jnp.exp(logs - top[..., None])).sum(-1))
 
 
 def decode_all(decode: Decoder, latents: Array) -> Array:
@@ -205,7 +195,7 @@ def _straightened(problem: Problem, fit: Fit, across: Array) -> Array:
         return state[0] + 1, centre - jnp.clip(shift, -_MOST_SHIFT, _MOST_SHIFT)
 
     start = jnp.broadcast_to(centre, (*across.shape[:2], centre.shape[-1]))
-    return jax.lax.while_loop(lambda state: state[0] <= rounds, refine, (1, start))[1]
+    return jax.lax.while_loop(lambda state: state[0] <= rounds, refine, (jnp.int32(1), start))[1]
 
 
 def _regularised(gram: Array) -> Array:

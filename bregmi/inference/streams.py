@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from bregmi.core.sampling import normal_quantile, unit_interval
+from bregmi.inference.arithmetic import computed_once
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -41,11 +42,6 @@ class Stream(NamedTuple):
 
     def normals(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return computed_once(normal_quantile(self.uniforms(shape, dtype)))
-
-
-def computed_once(finite: Array) -> Array:
-    """The same numbers. XLA copies cheap operations into each of their users, but no division."""
-    return finite / (1 + 0 * finite)
 
 
 @jax.jit

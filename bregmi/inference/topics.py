@@ -7,11 +7,10 @@ from jax import Array
 from bregmi.channels import Channel, PoissonChannel
 from bregmi.core.numerics import in_whole_batch, log1p_minus, tiny
 from bregmi.core.sampling import categorical_quantile, uniforms
+from bregmi.inference.arithmetic import computed_once, inner, log_sum
 from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.families import floor_rates, poisson_log_likelihood
-from bregmi.inference.proposal import inner, log_sum
 from bregmi.inference.sensor import Sensor
-from bregmi.inference.streams import computed_once
 from bregmi.priors import GammaTopics, Prior
 from bregmi.priors.gamma import log_density_change, log_nodes
 

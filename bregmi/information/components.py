@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.numerics import epsilon, tiny, unfused
+from bregmi.inference.arithmetic import log_sum
 from bregmi.inference.families import Family
-from bregmi.inference.proposal import log_sum
 from bregmi.information.overlap import Overlap
 
 

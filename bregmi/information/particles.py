@@ -14,7 +14,8 @@ from jax import Array
 
 from bregmi.core.numerics import tiny, unfused
 from bregmi.inference.annealing import anneal_both_ways
-from bregmi.inference.proposal import Problem, decode_all, fit_modes, inner, log_sum, mirrored_pairs
+from bregmi.inference.arithmetic import inner, log_sum
+from bregmi.inference.proposal import Problem, decode_all, fit_modes, mirrored_pairs
 from bregmi.inference.sensor import Sensor
 from bregmi.inference.streams import Stream
 from bregmi.information.overlap import ratio_divergence

@@ -9,9 +9,10 @@ from jax import Array
 
 from bregmi.core.draws import Plan, average, chunk_size
 from bregmi.core.numerics import epsilon, in_whole_batch, symmetric, tiny
+from bregmi.inference.arithmetic import computed_once
 from bregmi.inference.proposal import decode_all, typical_lift
 from bregmi.inference.sensor import LEAST_RATE, Sensor
-from bregmi.inference.streams import Stream, computed_once
+from bregmi.inference.streams import Stream
 from bregmi.information.atoms import draw_measurements
 from bregmi.information.components import contrasts, leave_out_gap, weak_contrast_gain
 from bregmi.information.overlap import Overlap
@@ -44,7 +45,6 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
     """
     overlap, sensor, parameters, source, d, unseen, signal, size, steps, annealed_draws = setting
     count, (m, n), dtype = len(overlap.weights), sensor.phi.shape, sensor.phi.dtype
-    may_share = isinstance(level, Array) or level == SHARED
     normals = stream.branch(0).normals((count, size, d or 0), dtype)
 
     def means_of(sensor: Sensor, parameters: Any) -> tuple[Array, Any]:
@@ -52,23 +52,20 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
             x = source(parameters).held(jax.lax.stop_gradient).sample_each(stream.key(), size)
         else:
             x = decode_all(source(parameters), normals)
-        if not may_share:
-            return sensor.means(x), (x, jnp.ones((), dtype))
-        means, boost = _lifted(sensor, overlap.weights, x)
+        means, boost = _lifted(sensor, overlap.weights, x, level == SHARED)
         return means, (x, boost)
 
     means, pull, (x, boost) = jax.vjp(means_of, sensor, parameters, has_aux=True)
     atoms, each = SharedAtoms(sensor, means), count * (max(d or 0, n) + 4 * m)
     lift = typical_lift(sensor, source(parameters), x, d or 0)
-    particles = OwnParticles(
-        sensor, parameters, source, lift, min(max(2**12 // each, 8), 64), steps
-    )
+    pairs = min(max(2**12 // each, 8), 64)
+    particles = OwnParticles(sensor, parameters, source, lift, pairs, steps)
     anneals = level == ANNEALED
     fraction = jnp.where(anneals, annealed_draws / plan.num_samples, 1).astype(dtype)
 
     def demand_of(summary: Summary, own: Array, weight: Array) -> tuple[Any, Demand]:
         weighed = overlap.weigh(summary.evidence, own, weight)
-        probs, in_class = weighed.probs, 1.0
+        probs, in_class = weighed.probs, jnp.ones((), dtype)
         if overlap.labels is not None:
             in_class = probs / jnp.maximum(weighed.class_probs, tiny(probs))[overlap.labels]
         slopes = contrasts(sensor.family, overlap, probs, summary.means, own)
@@ -113,35 +110,34 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
         return series, (weights_gradient, by_spread, shared_gradient(demand), gradient)
 
     # Small chunks, since annealing takes only a few, and a chunk waits for its slowest fit.
-    block = max(chunk_size(count * size + 2 * particles.pairs * each * bool(d)) // 4, 1)
+    block = max(chunk_size(count * size + 2 * pairs * each * bool(d)) // 4, 1)
     key, width = stream.branch(1).key(), 2**25 // block
     series, (weights, by_spread, by_means, gradient) = average(
         integrand, key, plan, dimension=m + 2, width=width, dtype=dtype
     )
-    term = overlap.term(series[:2], plan.num_samples * fraction, None)
+    term = overlap.term(series[:2], plan.num_samples * fraction, None)  # type: ignore[arg-type]
     gain, gap, bias, crowding = series[2:, 0]
     if signal:  # Bessel's correction, as a draw's own atom is among those that explain it
         by_means /= 1 - jnp.minimum(crowding, 0.5)
-    if may_share:
-        gradient = jax.tree.map(jnp.add, gradient, pull(jnp.where(level == SHARED, by_means, 0)))
-    gap, bias = jnp.where(
-        jnp.abs(gap) < 16 * epsilon(gap), 0, jnp.stack([gap, bias])
-    )  # else only rounding
-    valid = sensor.is_possible(x) & (
-        d is None or sensor.resolves(atoms.origin[:, 0], overlap.weights)
-    )
+    gradient = jax.tree.map(jnp.add, gradient, pull(jnp.where(level == SHARED, by_means, 0)))
+    gap, bias = jnp.stack([gap, bias]) * (jnp.abs(gap) > 16 * epsilon(gap))  # else only rounding
+    # Atoms that needed a boost are all alike, so they serve however few there are.
+    crowding = jnp.minimum(crowding, jnp.where(boost > 1, 0.01, 1))
+    valid = sensor.is_possible(x)
+    if d is not None:
+        valid &= sensor.resolves(atoms.origin[:, 0], overlap.weights)
     scale = jnp.where(valid, 1 / boost**2, jnp.nan)
     nats = jnp.stack([term.replicates[0] + gain, gap, bias, term.hidden_error])
     gradient = jax.tree.map(lambda leaf: leaf * scale, (weights, by_spread, *gradient))
     return jnp.append(nats * scale, crowding), gradient
 
 
-def _lifted(sensor: Sensor, weights: Array, x: Array) -> tuple[Array, Array]:
+def _lifted(sensor: Sensor, weights: Array, x: Array, allowed: Any) -> tuple[Array, Array]:
     """Mean measurements (K, S, m), with any weak differences boosted, and the boost."""
     light = x @ sensor.phi.T
     centre = weights @ light.mean(1)
     rates = None if sensor.offset is None else centre + sensor.offset
-    boost = weak_contrast_gain(weights, light - centre, rates)
+    boost = jnp.where(allowed, weak_contrast_gain(weights, light - centre, rates), 1)
     lifted = boost * (light - centre) + (0 if rates is None else rates + LEAST_RATE)
     return jnp.where(boost > 1, lifted, sensor.means(x)), boost
 

@@ -10,9 +10,8 @@ from bregmi.channels import PoissonChannel
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
 from bregmi.core.numerics import tiny
+from bregmi.inference.arithmetic import computed_once, inner
 from bregmi.inference.families import Poisson, floor_rates
-from bregmi.inference.proposal import inner
-from bregmi.inference.streams import computed_once
 from bregmi.inference.topics import Lengths, topic_model
 from bregmi.information.atoms import draw_measurements
 from bregmi.information.components import contrasts, weak_contrast_gain
@@ -65,6 +64,7 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
         )
         gained = jnp.log(jnp.maximum(weighed.class_probs / overlap.class_weights[:, None], tiny(y)))
         gained = gained if labels is None else gained[labels]
+        terms: tuple[Array, ...]
         terms = jnp.zeros_like(score), score * gained, slopes * mean[..., None], slopes
         if signal:
             terms = tuple(a + b for a, b in zip(terms, within, strict=True))

@@ -140,9 +140,8 @@ def _numbers_held(blank: Experiment, sizes: dict[str, int]) -> int:
     """Roughly how many numbers one signal's experiment holds at once."""
     past, prior = common_precision((blank.log.channel, blank.prior))
     (rows, n), capacity = blank.channel.phi.shape, len(blank.log.y)
-    conditioning = choose_method(METHODS, "auto", past, prior, "signal").run(past, prior, "signal")[
-        1
-    ]
+    method = choose_method(METHODS, "auto", past, prior, "signal")
+    conditioning = method.run(past, prior, "signal")[1]
     noise = getattr(blank.channel, "input_noise", None)
     if isinstance(prior, GaussianMixture) or noise is not None:
         pairs = len(prior.weights) * (1 if noise is None else len(noise.weights))
