@@ -50,7 +50,7 @@ def test_intervals_cover_95_percent(name):
         result = bm.estimate(key, channel, prior, target=target, num_samples=1024)
         return jnp.abs(result.value - CASES[name]["mi"]) <= 1.96 * result.stderr
 
-    keys = jax.random.split(jax.random.key(1), (12, 25))
+    keys = jax.random.split(jax.random.key(1), (48 if "topics" in name else 12, 25))
     covered = jax.jit(lambda keys: jax.lax.map(jax.vmap(covers), keys))(keys)
     assert 0.91 <= covered.mean() <= 0.99  # 300 trials have a standard error of 0.013
 
@@ -120,7 +120,6 @@ def test_the_default_anneals_where_a_proposal_misses(key):
 
     exact, slope = rows * np.array(jax.jit(jax.value_and_grad(one_row))(gain))
     (_, result), found = jax.jit(jax.value_and_grad(value, has_aux=True))(gain)
-    print("RES", result.value, result.stderr, result.lower, result.upper, exact, found, slope)
     assert result.lower - 3 * result.stderr < exact < result.upper + 3 * result.stderr
     assert_within(result.value, exact, result.stderr)
     np.testing.assert_allclose(found, slope, rtol=0.1)

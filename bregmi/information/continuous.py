@@ -29,7 +29,7 @@ _MOST_ATOMS = 8192
 # Prior draws serve while a draw's own atom holds less of its posterior than this.
 _CROWDED = {True: 0.05, False: 0.02}
 # A proposal serves while its bounds are within this many nats.
-_LOOSE_SIGNAL, _LOOSE_CLASS = 0.8, 0.1
+_LOOSE_SIGNAL, _LOOSE_CLASS = 0.4, 0.1
 # Annealing is slow, so by default it takes one draw in 16, but 128 or more in all.
 _ANNEALED_SHARE, _LEAST_ANNEALED = 16, 128
 _LEAST_STEPS, _MOST_STEPS = 256, 1024

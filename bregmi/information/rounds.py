@@ -93,7 +93,7 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
         gains = summary.gain * demand.shares * signal
         gap = leave_out_gap(overlap, summary.evidence, summary.without, own, signal)
         # Both bounds err equally to first order, but where particles miss, leaving out errs more.
-        bias = jnp.where(anneals, gap, jnp.minimum(gap, 2)) / 2
+        bias = jnp.minimum(gap, jnp.where(level == SHARED, 2, 20)) / 2
         draws = jnp.arange(len(own))
         crowding = (weighed.probs * summary.own_share)[own, draws]
         ratio = weight * (overlap.weights / overlap.proposal)[own]
