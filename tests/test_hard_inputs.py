@@ -169,6 +169,13 @@ def test_an_almost_closed_channel(gain, target):
     np.testing.assert_allclose(slope(channel, prior, target), gain * variance, rtol=0.02)
 
 
+def test_an_empty_component_does_not_hide_a_faint_signal():
+    weights, points = [0.5, 0.5, 0], [[1], [3], [1e9]]
+    check(bm.PoissonChannel([[1e-6]], 100), bm.Discrete(weights, points), 5e-15, rounding=3e-3)
+    prior = bm.GaussianMixture(weights, points, [1, 1, 1])
+    check(bm.GaussianChannel([[1e-8]], 1), prior, 1e-16, rounding=3e-3)
+
+
 @pytest.mark.parametrize("size", [1e-2, 1e-6])
 @pytest.mark.parametrize("components", [1, 6])
 def test_a_faint_signal_in_mixture_noise(size, components):

@@ -57,4 +57,5 @@ def poisson_quantile(u: Array, rate: Array) -> Array:
     third = -8 / 405 + z2 * (7 / 810 + z2 / 270)
     offset = spread * z + (1 / 3 + z2 / 6) + (third / spread - z * (1 / 36 + z2 / 72)) / spread
     count = jnp.where(rate < _SUMMED_RATE, summed, jnp.maximum(jnp.floor(rate + offset), 0))
-    return jnp.where(rate >= 0, count, jnp.nan)
+    # XLA would copy all of this into each operation that uses it, but it copies no division.
+    return count / jnp.where(rate >= 0, 1 + 0 * count, jnp.nan)

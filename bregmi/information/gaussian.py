@@ -78,7 +78,8 @@ def _lift_weak_signal(
     # Σ_b N_b⁻¹ bounds each term, and spares a pass over all pairs of components.
     bound = precisions.sum(0)
     power = jax.lax.stop_gradient(((means @ bound) * means).sum(-1) + (bound * covs).sum((1, 2)))
-    power = power.max()
+    # An empty component must not hide a weak signal, nor overflow when it is amplified.
+    power = (power * jnp.where(weights > 0, 1, 1e-20)).max()
     paired = jnp.array(False)
     least = epsilon(means) * 8
     if not by_class and noises > 1:

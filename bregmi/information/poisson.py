@@ -39,7 +39,9 @@ def _lift_weak_contrast(weights: Array, light: Array, rates: Array) -> tuple[Arr
     mean = jax.lax.stop_gradient(weights @ rates)
     offsets = light - jax.lax.stop_gradient(weights @ light)
     scale = jnp.maximum(jnp.minimum(mean, jnp.sqrt(mean)), 1e-30)
-    contrast = jax.lax.stop_gradient(jnp.abs(offsets) / scale).max()
+    # An empty atom must not hide a weak contrast, nor overflow when it is amplified.
+    seen = jnp.where(weights > 0, 1, 1e-10)[:, None]
+    contrast = jax.lax.stop_gradient(seen * jnp.abs(offsets) / scale).max()
     least = 4 * epsilon(rates) ** 0.5
     weak = (contrast > 1e-18) & (contrast < least)
     gain = jnp.where(weak, least / contrast, 1)
