@@ -1,7 +1,7 @@
 """InformationProjection against scikit-learn's NCA and LDA on USPS: accuracy and time to fit.
 
 Each projection is whitened within classes and scored by the better of QDA and 15 nearest
-neighbours on the standard test split. Our fits run in fresh processes, so they compile.
+neighbours on the standard test split. Our fits run in fresh processes, so nothing is warm.
 """
 
 import argparse
@@ -42,9 +42,8 @@ def trial(name, m, rows, seeds):
     used = np.random.default_rng(0).permutation(np.flatnonzero(train))[:rows]
     fits = [seconds(METHODS[name](m, seed).fit, X[used], y[used]) for seed in range(seeds)]
     projected = [model.transform(X) for _, model in fits]
-    return np.mean([accuracy(Z[train], y[train], Z[~train], y[~train]) for Z in projected]), fits[
-        0
-    ][0]
+    scores = [accuracy(Z[train], y[train], Z[~train], y[~train]) for Z in projected]
+    return np.mean(scores), fits[0][0]
 
 
 def in_fresh_process(*args):

@@ -193,6 +193,11 @@ def test_degenerate_rows(wine, rows):
     assert model.score(X[1::2], y[1::2]) >= (0.3 if rows == "constant" else 0.9)
 
 
+def test_fewer_rows_than_features_need_no_regularization(wine):
+    X, y = wine[0][::20], wine[1][::20]
+    assert project(regularization=0).fit(X, y).score(X, y) == 1
+
+
 def test_one_gaussian_without_labels_is_pca():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(500, 4)) * [5, 3, 1, 1] + 100

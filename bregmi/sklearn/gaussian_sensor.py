@@ -25,6 +25,7 @@ from bregmi.sklearn.sensor import Sensor, Task
 
 # A noiseless instrument has no finite information, so it gets this share of the data's variance.
 _LEAST_NOISE = 1e-4
+_LEAST_RIDGE = 1e-5  # of the variance within classes; float32 would round less away
 
 
 def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: int) -> Sensor:
@@ -49,11 +50,11 @@ def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: 
             )
     else:
         phi, ridge = _plain_rows(task, frame, x), 1e-3 * level if ridge is None else ridge
-    whitened = _whitener(x @ phi.T, task.classes, added + max(ridge, 1e-6 * level)) @ phi
+    whitened = _whitener(x @ phi.T, task.classes, added + max(ridge, _LEAST_RIDGE * level)) @ phi
     clusters = Clusters(task, x, whitened, mixture)
     if chooses_ridge:
         ridge = clusters.decoding_ridge(phi, added, ridge)
-    prior = frame.prior_outside(clusters.prior(phi, ridge), phi)
+    prior = frame.prior_outside(clusters.prior(phi, max(ridge, _LEAST_RIDGE * level)), phi)
     phi = frame.rows_outside(whitened) / frame.scale if noise is None else frame.rows_outside(phi)
     phi = _signed(phi)
     return Sensor(phi, GaussianChannel(phi, noise or _LEAST_NOISE), prior, task.X.mean(0))

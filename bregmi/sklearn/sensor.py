@@ -26,6 +26,7 @@ def check_entries(name: str, *shape: int) -> None:
 
 def as_stored(name: str, X: Any) -> Any:
     """Wide rows of mostly zeros as a `csr_array`, and any others dense, however they came."""
+    X = sparse.csr_array(X, copy=True) if sparse.issparse(X) else X  # counting sorts it in place
     filled = X.count_nonzero() if sparse.issparse(X) else np.count_nonzero(X)
     if X.shape[1] > NARROW and 3 * filled < math.prod(X.shape):
         check_entries(f"the main axes of {name}", X.shape[0], NARROW // 2)
