@@ -22,11 +22,11 @@ _FEW_AXES = 128
 _CLUSTERS = 3
 _COMPARED_CLASSES = 16
 _SPREAD = 0.25  # the weight of unequal covariances, beside unequal means, in a start
-_MAX_RESTARTS, _FINALISTS = 40, 8
-_HEAT_ROWS, _HEAT_AXES = 2000, 24
+_MAX_RESTARTS, _FINALISTS = 20, 6
+_HEAT_ROWS, _HEAT_AXES = 4000, 24
 _RATIO = 4.0  # between the ridges that are tried
 _EVIDENCE = 2.0  # standard errors, as one split of the rows is easily misled
-_ROUNDS = 4
+_ROUNDS = 8
 # A floor too early would give up a whole class that starts out wrong.
 _EARLY, _LATE, _MISTAKES = Loss(1.0, 0.05), Loss(1.5, 0.5), Loss(4.0, 0.5)
 
@@ -164,7 +164,7 @@ class _Search:
         for number in range(_ROUNDS + 1):
             # Split classes on every other round, as even simple ones are not quite Gaussian.
             sample = self.sample(self.x, self.classes, design, _CLUSTERS if number % 2 else most)
-            design = sample.descend(design, noise, _LATE, steps)[1]
+            design = sample.descend(design, noise, _LATE, -(-steps // 2))[1]
             designs.append(design)
         # Any mix of a design's columns is as good, so each is first mixed to match the last.
         last = noisy @ design

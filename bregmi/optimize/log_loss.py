@@ -51,7 +51,8 @@ class Sample:
         m: int,
     ) -> None:
         present, clusters = np.unique(clusters, return_inverse=True)
-        self.labels, self.within = labels[present], within_covariance(x, clusters)
+        self.labels, some = labels[present], slice(max(16 * x.shape[1], 4 * len(present)))
+        self.within = within_covariance(x[some], clusters[some])  # it only shapes the steps
         # A cluster's covariance leans on the pooled one, as if by m + 1 more rows.
         self.pooling = ((m + 1) / (m + 1 + np.bincount(clusters)))[:, None, None]
         repeats = -(-_LEAST_DRAWS // len(x))
