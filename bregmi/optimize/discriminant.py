@@ -26,6 +26,7 @@ _MAX_RESTARTS, _FINALISTS = 20, 6
 _HEAT_ROWS, _HEAT_AXES = 4000, 24
 _RATIO = 4.0  # between the ridges that are tried
 _EVIDENCE = 2.0  # standard errors, as one split of the rows is easily misled
+_TAIL = 0.7  # unlike an instrument's noise, the ways in which new rows differ have a heavy tail
 _ROUNDS = 8
 # A floor too early would give up a whole class that starts out wrong.
 _EARLY, _LATE, _MISTAKES = Loss(1.0, 0.05), Loss(1.5, 0.5), Loss(4.0, 0.5)
@@ -79,7 +80,8 @@ class _Search:
 
     def sample(self, x: np.ndarray, classes: np.ndarray, view: np.ndarray, most: int) -> Sample:
         """The rows, with each class in up to `most` clusters as the directions `view` show it."""
-        return Sample(self.rng, x, *find_clusters(self.rng, x @ view, classes, most), self.m)
+        clusters = find_clusters(self.rng, x @ view, classes, most)
+        return Sample(self.rng, x, *clusters, self.m, 0.0 if self.noise else _TAIL)
 
     def regularize(self, steps: int) -> tuple[float, int]:
         """A ridge and a number of clusters for each class, both chosen on held-out rows.

@@ -39,7 +39,8 @@ class _Gaussians(NamedTuple):
 class Sample:
     """Rows `x` in `clusters`, whose classes are `labels`, with fixed noise for m rows of Φ.
 
-    Few rows are repeated, so that Φ cannot adapt to those draws.
+    Few rows are repeated, so that Φ cannot adapt to that noise. Its size varies from row to row by
+    a log-normal factor of spread `tail`.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Sample:
         clusters: np.ndarray,
         labels: np.ndarray,
         m: int,
+        tail: float = 0.0,
     ) -> None:
         present, clusters = np.unique(clusters, return_inverse=True)
         self.labels, some = labels[present], slice(max(16 * x.shape[1], 4 * len(present)))
@@ -64,7 +66,8 @@ class Sample:
         self.members = (clusters == np.arange(len(present))[:, None]).astype(np.float32)
         self.own = self.labels[:, None] == self.labels[clusters]
         self.lower = np.tri(m, dtype=bool)
-        self.draws = rng.standard_normal((m, len(clusters)), np.float32)
+        sizes = rng.lognormal(-2 * tail**2 / 3, tail, len(clusters))
+        self.draws = (sizes * rng.standard_normal((m, len(clusters)))).astype(np.float32)
 
     def value_and_gradient(
         self, directions: np.ndarray, noise: float, loss: Loss
