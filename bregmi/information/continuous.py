@@ -27,7 +27,7 @@ from bregmi.priors import Prior
 _ATOMS = 2048
 _MOST_ATOMS = 8192
 # Prior draws serve while a draw's own atom holds less of its posterior than this.
-_CROWDED = {True: 0.05, False: 0.02}
+_CROWDED_SIGNAL, _CROWDED_CLASS = 0.05, 0.02
 # A proposal serves while its bounds are within this many nats.
 _LOOSE_SIGNAL, _LOOSE_CLASS = 0.4, 0.1
 # Annealing is slow, so by default it takes one draw in 16, but 128 or more in all.
@@ -126,15 +126,16 @@ def _escalate(run: Callable[[Array], Any], blank: Any, signal: bool) -> tuple[Ar
         result = run(level)
         _, gap, _, _, crowding = result[0].mean(1)
         loose = gap > (_LOOSE_SIGNAL if signal else _LOOSE_CLASS)
-        serves = ~jnp.where(level == SHARED, crowding > _CROWDED[signal], loose)
+        crowded = crowding > (_CROWDED_SIGNAL if signal else _CROWDED_CLASS)
+        serves = ~jnp.where(level == SHARED, crowded, loose)
+        # Annealing errs about equally on both sides, so its midpoint is better than its gap says.
+        gap /= jnp.where(level == ANNEALED, 2, 1)
         # NaN at the first level is an invalid model; later it is a proposal that overflowed.
         wins = ~done & ((level == SHARED) | (gap <= narrowest) | serves & ~jnp.isnan(gap))
         return level + 1, done | serves & wins, jnp.fmin(gap, narrowest), select(wins, result, best)
 
     start = jnp.int32(SHARED), jnp.array(False), jnp.array(jnp.inf, blank[0].dtype), blank
-    return jax.lax.while_loop(lambda s: (s[0] <= ANNEALED) & ~in_whole_batch(s[1]), attempt, start)[
-        3
-    ]
+    return jax.lax.while_loop(is_open, attempt, start)[3]
 
 
 def _method(name: str, serves: Callable[[Any, Any], bool], *levels: int) -> Method:
