@@ -115,7 +115,7 @@ def test_the_default_anneals_where_a_proposal_misses(key):
 
     def value(gain):
         channel = bm.PoissonChannel(gain * np.kron(np.eye(rows), np.ones((1, width))))
-        result = bm.estimate(key, channel, prior, num_samples=1024)
+        result = bm.estimate(key, channel, prior, num_samples=4096)
         return result.value, result
 
     exact, slope = rows * np.array(jax.jit(jax.value_and_grad(one_row))(gain))
