@@ -120,7 +120,6 @@ def test_the_default_anneals_where_a_proposal_misses(key):
 
     exact, slope = rows * np.array(jax.jit(jax.value_and_grad(one_row))(gain))
     (_, result), found = jax.jit(jax.value_and_grad(value, has_aux=True))(gain)
-    print("RES", result.value, result.stderr, result.lower, result.upper, exact, found, slope)
     assert result.lower - 3 * result.stderr < exact < result.upper + 3 * result.stderr
     assert_within(result.value, exact, result.stderr)
     np.testing.assert_allclose(found, slope, rtol=0.1)
