@@ -128,13 +128,3 @@ def in_whole_batch(condition: Array) -> Array:
 @in_whole_batch.def_vmap
 def _in_whole_batch_rule(_size: int, _batched: Any, condition: Array) -> tuple[Array, bool]:
     return in_whole_batch(condition.all()), False
-
-
-def unfused(array: Array) -> Array:
-    """`array`, computed in full before the product or sum that uses it.
-
-    XLA's CPU backend would pull a broadcast multiplication into that product, and run up to ten
-    times slower. In jax 0.10 it also miscompiles a sum of such a product that is broadcast again.
-    It does not pull in a select, and it drops optimisation barriers too early.
-    """
-    return jnp.where(array == array, array, jnp.nan)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bregmi.core.fusion import computed_once
+
 # Below this rate the distribution function is summed; from it on, the expansion is within 1e-5.
 _SUMMED_RATE = 16.0
 _SUMMED_TERMS = 42
@@ -57,5 +59,4 @@ def poisson_quantile(u: Array, rate: Array) -> Array:
     third = -8 / 405 + z2 * (7 / 810 + z2 / 270)
     offset = spread * z + (1 / 3 + z2 / 6) + (third / spread - z * (1 / 36 + z2 / 72)) / spread
     count = jnp.where(rate < _SUMMED_RATE, summed, jnp.maximum(jnp.floor(rate + offset), 0))
-    # XLA would copy all of this into each operation that uses it, but it copies no division.
-    return count / jnp.where(rate >= 0, 1 + 0 * count, jnp.nan)
+    return computed_once(jnp.where(rate >= 0, count, jnp.nan))

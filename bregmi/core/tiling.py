@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from bregmi.core.fusion import order_of
+
 # Up to this many entries, copying a matrix for each vector is quicker than sorting the vectors.
 _GATHERED_ENTRIES = 2**20
 
@@ -12,7 +14,7 @@ def tile_layout(groups: Array, num_groups: int, tile: int) -> tuple[Array, Array
 
     Returns the item in each place, whether that place is padding, and the place of each item.
     """
-    count, order = len(groups), jnp.argsort(groups)
+    count, order = len(groups), order_of(groups, num_groups)
     padding = -jnp.bincount(groups, length=num_groups) % tile
     shifts = jnp.cumsum(padding) - padding
     places = jnp.zeros_like(order).at[order].set(jnp.arange(count) + shifts[groups[order]])

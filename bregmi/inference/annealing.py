@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.numerics import unfused
+from bregmi.core.fusion import unfused
 from bregmi.inference.proposal import Problem
 from bregmi.inference.streams import Stream
 

@@ -10,7 +10,8 @@ from bregmi.channels import GaussianChannel, PoissonChannel
 from bregmi.core import covariance
 from bregmi.core.draws import map_rows
 from bregmi.core.factor import factorize
-from bregmi.core.numerics import adjoint, diagonals, epsilon, in_whole_batch, unfused
+from bregmi.core.fusion import unfused
+from bregmi.core.numerics import adjoint, diagonals, epsilon, in_whole_batch
 from bregmi.core.sampling import categorical_quantile, uniforms
 from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.families import Poisson, floor_rates, poisson_log_likelihood

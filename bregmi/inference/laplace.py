@@ -12,9 +12,9 @@ from jax import Array
 from bregmi.channels import Channel
 from bregmi.core import checks
 from bregmi.core.factor import Factor, factorize
+from bregmi.core.fusion import inner
 from bregmi.core.numerics import epsilon, select, symmetric
 from bregmi.core.sampling import categorical_quantile, uniforms
-from bregmi.inference.arithmetic import inner
 from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.importance import Cloud, latent_shape
 from bregmi.inference.proposal import Decoder, Problem, decode_all, fit_modes

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel, PoissonChannel
+from bregmi.core.fusion import computed_once, inner, log_sum
 from bregmi.core.numerics import in_whole_batch, log1p_minus, tiny
 from bregmi.core.sampling import categorical_quantile, uniforms
-from bregmi.inference.arithmetic import computed_once, inner, log_sum
 from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.families import floor_rates, poisson_log_likelihood
 from bregmi.inference.sensor import Sensor

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.factor import Factor, factorize
-from bregmi.core.numerics import tiny, unfused
+from bregmi.core.fusion import unfused
+from bregmi.core.numerics import tiny
 from bregmi.inference.projection import Components
 from bregmi.information.bases import about
 from bregmi.information.overlap import Overlap, Weighed

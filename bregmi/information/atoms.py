@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.draws import Plan, average
-from bregmi.core.numerics import tiny, unfused
+from bregmi.core.fusion import computed_once, unfused
+from bregmi.core.numerics import tiny
 from bregmi.core.sampling import normal_quantile, poisson_quantile
 from bregmi.inference.families import Family, Poisson
 from bregmi.information.overlap import Overlap, Term, can_expand
@@ -97,6 +98,7 @@ def _about_one_origin(
     # Offsets from the least mean are not negative, so a posterior mean near zero stays exact.
     least = means.min(0)
     excess, column = (means - least).T, origin[:, None]
+    tiled_excess = overlap.as_tiles(means - least).mT
 
     def natural_at(mean_excess: Array) -> Array:
         offset = mean_excess - (origin - least)[:, None]
@@ -110,9 +112,12 @@ def _about_one_origin(
             sums = probs @ rows.T
             return weighed.with_gradient(natural * sums[:, -1:] - sums[:, :-1])
         tiles = overlap.as_tiles(probs)
-        within = overlap.tiles_by_class(overlap.as_tiles(means - least).mT @ tiles)
+        within = overlap.tiles_by_class(tiled_excess @ tiles)
         class_excess = within / jnp.maximum(weighed.class_probs, tiny(y))[:, None]
-        contrast = (natural_at(class_excess) - natural_at(unfused(within.sum(0)))) * importance
+        # One array, or XLA would compute the overall mean's logarithm again for each class.
+        naturals = natural_at(jnp.concatenate([class_excess, unfused(within.sum(0))[None]]))
+        naturals = computed_once(naturals)
+        contrast = (naturals[:-1] - naturals[-1]) * importance
         sums = tiles @ unfused(contrast)[overlap.tile_labels].mT
         return weighed.with_gradient(sums.reshape(count, m))
 

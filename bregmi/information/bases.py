@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from bregmi.core.factor import Factor
-from bregmi.core.numerics import unfused
+from bregmi.core.fusion import unfused
 from bregmi.information.overlap import Overlap
 
 

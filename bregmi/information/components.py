@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.numerics import epsilon, tiny, unfused
-from bregmi.inference.arithmetic import log_sum
+from bregmi.core.fusion import log_sum, unfused
+from bregmi.core.numerics import epsilon, tiny
 from bregmi.inference.families import Family
 from bregmi.information.overlap import Overlap
 

@@ -20,7 +20,8 @@ from jax import Array
 
 from bregmi.core.draws import Plan, average
 from bregmi.core.factor import Factor
-from bregmi.core.numerics import diagonals, epsilon, tiny, unfused
+from bregmi.core.fusion import unfused
+from bregmi.core.numerics import diagonals, epsilon, tiny
 from bregmi.core.sampling import normal_quantile
 from bregmi.core.tiling import apply_own
 from bregmi.inference.projection import Components

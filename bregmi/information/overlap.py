@@ -11,13 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.numerics import epsilon, in_whole_batch, tiny, unfused
+from bregmi.core.fusion import order_of, unfused
+from bregmi.core.numerics import epsilon, in_whole_batch, tiny
 from bregmi.core.sampling import categorical_quantile
 
 # An empty component keeps this weight, so that the slope in its weight exists.
 _LEAST_WEIGHT = 1e-20
 # The share of draws spread evenly over components, so that rare ones are seen.
 _EVEN_SHARE = 0.05
+# Up to this many classes, a product with their indicators beats a scatter or a gather.
+_FEW_CLASSES = 64
 
 
 class Term(NamedTuple):
@@ -66,7 +69,7 @@ class Overlap:
 
     def tiles_by_class(self, values: Array) -> Array:
         """Sum over the tiles of each class."""
-        if self.num_classes > 64:
+        if self.num_classes > _FEW_CLASSES:
             return jax.ops.segment_sum(values, self.tile_labels, self.num_classes)
         members = jax.nn.one_hot(self.tile_labels, self.num_classes, dtype=values.dtype, axis=0)
         return jnp.tensordot(members, values, 1)
@@ -90,7 +93,9 @@ class Overlap:
     def stratified_by(self, positions: Array) -> "Overlap":
         """The same estimate, with strata that hold components of similar `positions`."""
         ordered = copy.copy(self)
-        ordered.order = jnp.argsort(positions)
+        levels = min(2**30 // len(positions), 2**22)
+        shares = (positions - positions.min()) / jnp.maximum(jnp.ptp(positions), tiny(positions))
+        ordered.order = order_of((shares * levels).astype(int), levels + 1)
         ordered.cumulative = jnp.cumsum(self.proposal[ordered.order])
         return ordered
 

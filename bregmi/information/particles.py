@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.numerics import tiny, unfused
+from bregmi.core.fusion import inner, log_sum, unfused
+from bregmi.core.numerics import tiny
 from bregmi.inference.annealing import anneal_both_ways
-from bregmi.inference.arithmetic import inner, log_sum
 from bregmi.inference.proposal import Problem, decode_all, fit_modes, mirrored_pairs
 from bregmi.inference.sensor import Sensor
 from bregmi.inference.streams import Stream

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.draws import Plan, average, chunk_size
+from bregmi.core.fusion import computed_once
 from bregmi.core.numerics import epsilon, in_whole_batch, symmetric, tiny
-from bregmi.inference.arithmetic import computed_once
 from bregmi.inference.proposal import decode_all, typical_lift
 from bregmi.inference.sensor import LEAST_RATE, Sensor
 from bregmi.inference.streams import Stream

@@ -9,8 +9,8 @@ from jax import Array
 from bregmi.channels import PoissonChannel
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
+from bregmi.core.fusion import computed_once, inner
 from bregmi.core.numerics import tiny
-from bregmi.inference.arithmetic import computed_once, inner
 from bregmi.inference.families import Poisson, floor_rates
 from bregmi.inference.topics import Lengths, topic_model
 from bregmi.information.atoms import draw_measurements

@@ -1,0 +1,38 @@
+"""Small operations, written so that XLA compiles them rightly and quickly on a CPU."""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def unfused(array: Array) -> Array:
+    """`array`, computed in full before the product or sum that uses it.
+
+    XLA's CPU backend would pull a broadcast multiplication into that product, and run up to ten
+    times slower. In jax 0.10 it also miscompiles a sum of such a product that is broadcast again.
+    It does not pull in a select, and it drops optimisation barriers too early.
+    """
+    return jnp.where(array == array, array, jnp.nan)
+
+
+def inner(a: Array, b: Array, axis: int = -1) -> Array:
+    """Σ a b. Left to fuse, XLA's CPU backend in jax 0.10 can get a broadcast product wrong."""
+    return unfused(a * b).sum(axis)
+
+
+def log_sum(logs: Array) -> Array:
+    """Log-sum-exp over the last axis, which compiles to less than `jax.nn`'s."""
+    top = jnp.maximum(logs.max(-1), jnp.finfo(logs.dtype).min)
+    return top + jnp.log(unfused(jnp.exp(logs - top[..., None])).sum(-1))
+
+
+def computed_once(finite: Array) -> Array:
+    """The same numbers. XLA copies cheap operations into each of their users, but no division."""
+    return finite / (1 + 0 * finite)
+
+
+def order_of(keys: Array, bound: int) -> Array:
+    """A stable argsort of `keys` in [0, `bound`). XLA sorts one array much faster than two."""
+    count = len(keys)
+    if bound * count >= 2**31:
+        return jnp.argsort(keys)
+    return jnp.sort(keys.clip(0, bound - 1) * count + jnp.arange(count), stable=False) % count
