@@ -76,7 +76,7 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     source = io.StringIO(text, newline="")
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
-        cells = [cell.strip() for cell in cells]
+        cells = list(map(str.strip, cells))
         while cells and not cells[-1]:
             cells.pop()
         if any(cell.count(delimiter) > 1 for cell in cells if "\n" in cell and delimiter != " "):

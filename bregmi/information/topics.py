@@ -9,7 +9,7 @@ from jax import Array
 from bregmi.channels import PoissonChannel
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
-from bregmi.core.fusion import computed_once, inner
+from bregmi.core.fusion import inner
 from bregmi.core.numerics import tiny
 from bregmi.inference.families import Poisson, floor_rates
 from bregmi.inference.topics import Lengths, topic_model
@@ -56,7 +56,7 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
         own = overlap.pick(u[0])
         rates = light[own] * length_at(own, u[1])[:, None] + dark
         y, ratio = draw_measurements(Poisson, u[2:], jnp.maximum(rates, 1e-30).T)
-        evidence, mean, score, *within = jax.vmap(summarise, 1, 1)(computed_once(y))
+        evidence, mean, score, *within = jax.vmap(summarise, 1, 1)(y)
         weighed = overlap.weigh(evidence, own, weight * ratio)
         shares = weighed.probs * weighed.importance
         slopes = contrasts(
