@@ -28,6 +28,7 @@ PROBLEMS = [
     ("topics", "poisson", "class"),
     ("mixture", "poisson", "class"),
     ("topics", "gaussian", "signal"),
+    ("lognormal", "gaussian", "class"),
 ]
 
 

@@ -132,7 +132,11 @@ def _search(problem: Problem, lift: Array | float) -> tuple[Array, Array, Array]
         better = (score >= record) & (move < jnp.inf)
         # A component that is hopelessly behind need not settle, nor one that a shear will finish.
         enough = _SETTLED + 0.05 * jnp.maximum(record.max() - score - 10, 0)
-        close = (score - record < enough) | (move < (0.1 if d > len(y) else 1e-8))
+        # A step that overshoots can gain little too, but the next one then promises much.
+        promise = ((root * inner(slopes, (goal - z)[:, None])) ** 2).sum(-1) / 2
+        close = (score - record < enough) & (promise < 10 * enough) | (
+            move < (0.1 if d > len(y) else 1e-8)
+        )
         settled = state.settled | better & close
         length = jnp.where(better, jnp.minimum(2 * state.length, 1), _RETREAT * state.length)
         best, goal = select(better[:, None], (z, goal), (state.best, state.goal))
