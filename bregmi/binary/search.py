@@ -19,7 +19,7 @@ from bregmi.channels import Channel, check_problem
 from bregmi.channels.base import MAX_ROWS
 from bregmi.core import checks
 from bregmi.optimize import Design, design
-from bregmi.optimize.api import Target
+from bregmi.optimize.problem import Target
 from bregmi.priors import Prior
 
 Params = dict[str, np.ndarray]

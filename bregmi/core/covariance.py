@@ -52,27 +52,28 @@ def as_covariances(name: str, covs: Any, count: int, n: int) -> Covariances:
     return covs
 
 
-def _per_feature(diagonal: Array, count: int, n: int) -> Array:
-    return jnp.broadcast_to(
-        diagonal.real[:, None] if diagonal.ndim == 1 else diagonal.real, (count, n)
+def own_variances(covs: Covariances, n: int) -> Array:
+    """The diagonals, (K, n), that are added to any factors. Full matrices have none."""
+    own, count = (
+        (covs.diagonal, len(covs.factors)) if isinstance(covs, LowRank) else (covs, len(covs))
     )
+    return jnp.broadcast_to(own.real[:, None] if own.ndim == 1 else own.real, (count, n))
 
 
 def variances(covs: Covariances, n: int) -> Array:
     """The diagonals, (K, n)."""
     if isinstance(covs, LowRank):
         shared = (covs.factors * covs.factors.conj()).real.sum(-1)
-        return shared + _per_feature(covs.diagonal, len(shared), n)
+        return shared + own_variances(covs, n)
     if covs.ndim == 3:
         return covs.reshape(len(covs), -1)[:, :: n + 1].real
-    return _per_feature(covs, len(covs), n)
+    return own_variances(covs, n)
 
 
 def dense(covs: Covariances, n: int) -> Array:
     """The full matrices, (K, n, n)."""
     if isinstance(covs, LowRank):
-        diagonal = _per_feature(covs.diagonal, len(covs.factors), n)
-        return covs.factors @ adjoint(covs.factors) + dense(diagonal, n)
+        return covs.factors @ adjoint(covs.factors) + dense(own_variances(covs, n), n)
     return covs if covs.ndim == 3 else variances(covs, n)[..., None] * jnp.eye(n, dtype=covs.dtype)
 
 
@@ -80,7 +81,7 @@ def weighted_sum(covs: Covariances, weights: Array, n: int) -> Array:
     """Σ weights[k] Ω_k, (n, n)."""
     if isinstance(covs, LowRank):
         shared = jnp.einsum("k,kir,kjr->ij", weights, covs.factors, covs.factors.conj())
-        return shared + jnp.diag(weights @ _per_feature(covs.diagonal, len(weights), n))
+        return shared + jnp.diag(weights @ own_variances(covs, n))
     if covs.ndim == 3:
         return jnp.tensordot(weights, covs, 1)
     return jnp.diag(weights @ variances(covs, n))
@@ -90,8 +91,7 @@ def cross(covs: Covariances, phi: Array) -> Array:
     """Ω_k Φᴴ, the covariance of X with ΦX, (K, n, m)."""
     n = phi.shape[1]
     if isinstance(covs, LowRank):
-        diagonal = _per_feature(covs.diagonal, len(covs.factors), n)
-        return covs.factors @ adjoint(phi @ covs.factors) + cross(diagonal, phi)
+        return covs.factors @ adjoint(phi @ covs.factors) + cross(own_variances(covs, n), phi)
     if covs.ndim == 3:
         return (covs.reshape(-1, n) @ adjoint(phi)).reshape(len(covs), n, -1)
     return variances(covs, n)[..., None] * adjoint(phi)
@@ -166,19 +166,20 @@ _push_full.defjvp(_push_full_jvp, symbolic_zeros=True)
 def square_roots(covs: Covariances, n: int) -> tuple[Array, Array]:
     """Factors F (K, n, r) and deviations d (K, n) with Ω = F Fᴴ + diag(d²); r may be 0."""
     if isinstance(covs, LowRank):
-        return covs.factors, jnp.sqrt(_per_feature(covs.diagonal, len(covs.factors), n))
+        return covs.factors, jnp.sqrt(own_variances(covs, n))
     if covs.ndim < 3:
         return jnp.zeros((len(covs), n, 0), covs.dtype), jnp.sqrt(variances(covs, n))
     return matrix_root(covs), jnp.zeros((len(covs), n), covs.real.dtype)
 
 
-def _root(variance: Array) -> Array:
+def safe_root(variance: Array) -> Array:
+    """The square root, with a slope of zero, not infinity, at zero."""
     return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
 
 
 def matrix_root(covs: Array) -> Array:
     """F with F Fᴴ = `covs`, for singular matrices and for features in very different units."""
-    scale = _root(jax.lax.stop_gradient(diagonals(covs)))
+    scale = safe_root(jax.lax.stop_gradient(diagonals(covs)))
     inverse = 1 / jnp.where(scale > 0, scale, 1)
     return scale[..., None] * _symmetric_root(covs * inverse[..., None] * inverse[..., None, :])
 
@@ -186,7 +187,7 @@ def matrix_root(covs: Array) -> Array:
 def _spectrum(covs: Array) -> tuple[Array, Array]:
     # One at a time: see the deadlock of batched LAPACK calls in factor.py.
     values, vectors = jax.lax.map(jnp.linalg.eigh, covs)
-    return _root(jnp.where(values > 2 * epsilon(covs) * values[..., -1:], values, 0)), vectors
+    return safe_root(jnp.where(values > 2 * epsilon(covs) * values[..., -1:], values, 0)), vectors
 
 
 @jax.custom_jvp

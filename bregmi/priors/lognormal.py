@@ -84,7 +84,8 @@ class LogNormalMixture(Prior):
         """
         logs = self.logarithm
         if not _is_full(logs):
-            return jnp.where(_own_variances(logs) == 0, _own_variances(logs), 0)
+            own = covariance.own_variances(self.covs, self.dimension)
+            return jnp.where(own == 0, own, 0)
         factors = _square_roots(logs)[0]
         return symmetric(logs.covs) - factors @ factors.mT  # type: ignore[arg-type]
 
@@ -102,12 +103,6 @@ def normal_decoder(law: GaussianMixture) -> Partial:
     return Partial(_affine, law.means, *_square_roots(law))
 
 
-def _own_variances(law: GaussianMixture) -> Array:
-    """(K, n): the diagonal that is added to any factors."""
-    own = law.covs.diagonal if isinstance(law.covs, LowRank) else law.covs
-    return jnp.broadcast_to(own[:, None] if own.ndim == 1 else own, law.means.shape)
-
-
 def _is_full(law: GaussianMixture) -> bool:
     return not isinstance(law.covs, LowRank) and law.covs.ndim == 3
 
@@ -117,8 +112,7 @@ def _square_roots(law: GaussianMixture) -> tuple[Array, Array]:
     factors, deviations = covariance.square_roots(law.covs, law.dimension)
     if _is_full(law):
         return factors, deviations
-    own = _own_variances(law)
-    return factors, jnp.where(own == 0, 0, jnp.sqrt(jnp.where(own == 0, 1, own)))
+    return factors, covariance.safe_root(covariance.own_variances(law.covs, law.dimension))
 
 
 def _affine(means: Array, factors: Array, deviations: Array, normals: Array) -> Array:

@@ -13,6 +13,7 @@ from bregmi.core.draws import Plan, average
 from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import common_dtype, common_precision, compiled, diagonals, epsilon
 from bregmi.core.sampling import categorical_quantile, normal_quantile
+from bregmi.core.tiling import apply_own
 from bregmi.inference.projection import Components, Source, locations
 from bregmi.priors import Discrete, GaussianMixture, LogNormalMixture, Prior
 
@@ -92,8 +93,9 @@ def _relative_entropy(key: Array, p: Source, q: Source, count: int) -> Array:
 
         def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
             own = categorical_quantile(u[0], cumulative)
-            roots = jnp.take(of_p.root, own, 0, mode="clip")
-            y = true.means[own].T, jnp.einsum("dij,jd->id", roots, normal_quantile(u[1:]))
+            # Atoms share one root.
+            offsets = apply_own(of_p.root, jnp.minimum(own, split - 1), normal_quantile(u[1:]).T)
+            y = true.means[own].T, offsets.T
             # Tweedie's formula: the conditional means differ by 1/γ times the scores' difference.
             gap = _score(true, of_p, *y) - _score(assumed, of_q, *y)
             return (gap**2).sum(0) * weight * (true.weights / proposal)[own] / (2 * snr), None
