@@ -1,21 +1,36 @@
-"""version1.bregmi stands for the files that users have. It must keep opening: never rewrite it."""
+"""The files in version1/ stand for those that users have. They must keep their answers."""
 
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bregmi as bm
+from bregmi.sklearn import InformationProjection
 
+FOLDER = Path(__file__).with_name("version1")
 KEY = jax.random.key(7)
+ESTIMATORS = [
+    path.stem
+    for kind in ("gaussian", "poisson", "command")
+    for path in sorted(FOLDER.glob(f"{kind}_*"))
+]
+
+
+def answers(name):
+    """What the release that wrote the files answered."""
+    with np.load(FOLDER / "answers.npz") as arrays:
+        prefix = f"{name}/"
+        return {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
 
 
 @pytest.fixture(scope="module")
 def saved():
-    return bm.load(Path(__file__).with_name("version1.bregmi"))
+    return bm.load(FOLDER / "objects.bregmi")
 
 
 def test_plain_values(saved):
@@ -78,3 +93,87 @@ def test_other_results(saved):
     assert (draws.x.shape, draws.y.shape, online.mean.shape) == ((2, 2), (2, 1), (1, 2))
     assert_array_equal(masks.masks * masks.times[:, None], masks.channel.phi)
     assert link.rounded and (mirrors.exposure, mirrors.dark_rate) == (2, 0.5)
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_estimators_keep_their_answers(name, tmp_path):
+    InformationProjection.load(FOLDER / f"{name}.bregmi").save(tmp_path / "again")
+    then = answers(name)
+    for path in (FOLDER / f"{name}.bregmi", tmp_path / "again"):
+        fitted, X = InformationProjection.load(path), then["X"]
+        if name in ("gaussian_names", "command_line"):
+            X = pd.DataFrame(X, columns=[f"band {i}" for i in range(6)])
+            assert list(fitted.feature_names_in_) == list(X.columns)
+        assert_array_equal(fitted.components_, then["components"])
+        assert_allclose(fitted.transform(X), then["transform"], rtol=1e-9)
+        assert_allclose(fitted.measure(X, random_state=0), then["measured"], rtol=1e-9)
+        rebuilt = fitted.inverse_transform(then["measured"])
+        assert_allclose(rebuilt, then["inverse_transform"], rtol=0, atol=2e-3)
+        assert (fitted.classes_ is None) == ("proba" not in then)
+        if "proba" in then:
+            probs = fitted.predict_proba_measured(then["measured"])
+            assert_allclose(probs, then["proba"], atol=1e-3)
+            predicted = fitted.predict_measured(then["measured"])
+            assert_array_equal(predicted.astype(str), then["predicted"])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("default", {}),
+        ("restarts", {"target": "class", "restarts": 2}),
+        ("adam", {"optimizer": optax.adam(0.02)}),
+    ],
+)
+def test_paused_designs_end_as_well_as_they_did(name, options):
+    saved, then = bm.load(FOLDER / "designs.bregmi")[name], answers(f"design_{name}")
+    paused = saved["paused"]
+    assert (paused.status, paused.estimate.value) == ("paused", then["value"])
+    assert_array_equal(paused.channel.phi, then["phi"])
+    resumed = bm.design(KEY, *saved["problem"], steps=100, resume=paused, **options)
+    assert (resumed.status, len(resumed.history)) == ("finished", 100)
+    assert_array_equal(resumed.history[:10], then["history"])
+    assert resumed.estimate.value > then["final"] - 6 * resumed.estimate.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [
+        *((name, 1e-4) for name in ("atoms", "gaussians", "nuisance", "topics")),
+        # Covariances are computed when read, so a method that samples has about 1,000 new draws.
+        *((name, 0.25) for name in ("lognormals", "importance", "prior_draws")),
+        *((name, 0.25) for name in ("laplace", "wang", "nuts")),
+    ],
+)
+def test_posteriors_keep_their_answers(name, error):
+    belief, then = bm.load(FOLDER / "posteriors.bregmi")[name], answers(f"posterior_{name}")
+    assert_array_equal(belief.mean, then["mean"])
+    assert_array_equal(belief.class_probs, then["probs"])
+    assert_array_equal(belief.log_evidence, then["log_evidence"])
+    distance = np.linalg.norm(belief.covariance - then["covariance"])
+    assert distance < error * np.linalg.norm(then["covariance"])
+
+
+@pytest.mark.parametrize("name", ["binary", "mirrors"])
+def test_masks_keep_their_information(name, tmp_path):
+    saved, then = bm.load(FOLDER / "masks.bregmi"), answers(f"masks_{name}")
+    result = saved[name]
+    assert_array_equal(result.channel.phi, then["phi"])
+    now = bm.estimate(KEY, result.channel, saved["prior"])
+    assert result.estimate.value == then["value"]
+    assert abs(now.value - then["value"]) < 4 * np.hypot(now.stderr, result.estimate.stderr)
+    result.export(tmp_path / "masks.csv")
+    table = np.loadtxt(tmp_path / "masks.csv", delimiter=",", skiprows=1)
+    assert_array_equal(table[:, -4:], then["masks"])
+
+
+@pytest.mark.parametrize("name", ["atoms", "gaussians"])
+def test_experiments_keep_their_answers(name):
+    experiment, then = bm.load(FOLDER / "experiments.bregmi")[name], answers(f"experiment_{name}")
+    assert_array_equal(experiment.phi, then["phi"])
+    assert_array_equal(experiment.y, then["y"])
+    belief = experiment.posterior(KEY)
+    assert_allclose(belief.mean, then["mean"], atol=1e-4)
+    assert_allclose(belief.log_evidence, then["log_evidence"], rtol=1e-4)
+    later = experiment.update(np.eye(2, 4), [1, 2])
+    assert_allclose(later.posterior(KEY).mean, then["later_mean"], atol=1e-4)
