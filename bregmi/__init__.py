@@ -34,6 +34,8 @@ from bregmi.theory import (
     relative_entropy,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BinaryDesign",
     "Channel",

@@ -5,6 +5,8 @@ import codecs
 from pathlib import Path
 from typing import NoReturn
 
+from bregmi import __version__
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -13,6 +15,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="bregmi", description="Design the few measurements that tell the most.")
+    top.add_argument("--version", action="version", version=f"bregmi {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
     demo = commands.add_parser("demo", help="design two sensors for handwritten digits")
