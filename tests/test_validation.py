@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -122,3 +123,12 @@ def flat(phi):
 assert flat(jax.numpy.ones((1, 4))).sum() == 2
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_shapes_are_checked_with_chex_switched_off():
+    chex.disable_asserts()
+    try:
+        with pytest.raises(ValueError, match="atoms must have shape"):
+            bm.Discrete([0.5, 0.5], np.ones((3, 2)))
+    finally:
+        chex.enable_asserts()

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,12 +77,10 @@ def _host_array(value: Any) -> Any:
 def check_shape(name: str, array: Any, *allowed: tuple[int | None, ...]) -> None:
     """Raise unless `array` has one of the `allowed` shapes; None stands for any size above 0."""
     for shape in allowed:
-        try:
-            chex.assert_shape(array, shape)
-        except AssertionError:
-            continue
-        if array.size:
-            return
+        if array.size and len(shape) == array.ndim:
+            sizes = zip(shape, array.shape, strict=True)
+            if all(wanted is None or wanted == found for wanted, found in sizes):
+                return
     wanted = " or ".join(str(shape).replace("None", "any") for shape in allowed)
     raise ValueError(f"{name} must have shape {wanted} and not be empty, but has {array.shape}")
 
