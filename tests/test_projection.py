@@ -293,3 +293,30 @@ def test_bad_rows_are_named(wine):
         project().fit(scipy.sparse.eye_array(2**21, 600, format="csr"))
     with pytest.raises(ValueError, match="2 measurements"):
         model.inverse_transform(X)
+
+
+@pytest.mark.parametrize("brightness", ["known", "unknown"])
+@pytest.mark.parametrize("scale", [1e-30, 0.2, 3.0])
+def test_mean_counts_are_decoded_without_rounding(brightness, scale):
+    rng = np.random.default_rng(0)
+    X, y = rng.dirichlet(np.ones(5), 40), np.arange(40) % 2
+    model = project(3, channel="poisson", brightness=brightness, method="random").fit(X, y)
+    test = scale * rng.dirichlet(np.ones(5), 6)
+    means, rates = model.transform(test), model.transform(X)
+    # Every row has the same light, so only the shares of the detectors tell them apart.
+    probs = softmax(means @ np.log(rates).T, 1)
+    np.testing.assert_allclose(model.predict_proba(test), probs @ np.eye(2)[y], atol=1e-4)
+    # Unknown brightness has a gamma law of shape 2 and rate 2.
+    light = 1 if brightness == "known" else (2 + scale) / (2 + 1)
+    np.testing.assert_allclose(model.inverse_transform(means), light * probs @ X, rtol=1e-4)
+    with pytest.raises(ValueError, match="fractional"):
+        bm.posterior(jax.random.key(0), model.channel_, model.prior_, means)
+
+
+@pytest.mark.slow
+def test_digits_that_sum_to_one_are_classified():
+    X, y = load_digits(return_X_y=True)
+    X /= X.sum(1, keepdims=True)
+    model = project(8, channel="poisson").fit(X[::2], y[::2])
+    print(model.score(X[1::2], y[1::2]))
+    assert model.score(X[1::2], y[1::2]) > 0.55

@@ -58,8 +58,11 @@ def floor_rates(rates: Array) -> Array:
 
 
 def poisson_log_likelihood(y: Array, rates: Array) -> Array:
-    """log Pois(y; rates), entry by entry, accurate at any count and −∞ where it is impossible."""
-    origin, positive = jnp.maximum(y, 1), jnp.where(rates > 0, rates, 1)
+    """log Pois(y; rates), entry by entry, accurate at any count and −∞ where it is impossible.
+
+    `y` may be fractional, as the noiseless means that `InformationProjection` decodes are.
+    """
+    origin, positive = jnp.where(y > 0, y, 1), jnp.where(rates > 0, rates, 1)
     natural = Poisson.natural(positive - origin, positive, origin)
     deviance = Poisson.divergence(positive - origin, natural, origin)
     counted = jnp.where(rates > 0, -deviance - _stirling_gap(origin), -jnp.inf)
@@ -67,7 +70,7 @@ def poisson_log_likelihood(y: Array, rates: Array) -> Array:
 
 
 def _stirling_gap(y: Array) -> Array:
-    """log y! − (y log y − y), for y ≥ 1."""
+    """log y! − (y log y − y), for y > 0."""
     low = jnp.minimum(y, 32)
     inverse = 1 / y
     tail = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))

@@ -47,7 +47,7 @@ class Sensor(NamedTuple):
         """log p(y | means) less `log_peak(y)`, summed over the last axis."""
         if self.offset is None:
             return -((y - means) ** 2).sum(-1) / 2
-        origin = jnp.maximum(y, 1)
+        origin = jnp.where(y > 0, y, 1)
         deviance = Poisson.divergence(means - origin, self.contrast(means, origin), origin)
         return -jnp.where(y > 0, deviance, means).sum(-1)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 from scipy import sparse
 
 from bregmi.channels import Channel, PoissonChannel
@@ -14,6 +15,7 @@ from bregmi.priors import Prior
 MAX_ENTRIES = 2**28
 NARROW = 512  # features, up to which all are searched and the rows are held dense
 _BLOCK = 256
+_LEAST_MEAN = 1e-18  # the likelihood divides rates by means, which must not overflow float32
 
 
 def check_entries(name: str, *shape: int) -> None:
@@ -59,6 +61,20 @@ class Task(NamedTuple):
         return np.linalg.qr(normals)[0].T
 
 
+class _MeanCounts(PoissonChannel):
+    """Takes noiseless mean counts too, as Poisson's likelihood extends to fractions."""
+
+    def as_measurements(self, y: ArrayLike) -> jax.Array:
+        return Channel.as_measurements(self, y)
+
+
+def _dimmed(y: np.ndarray, share: float) -> np.ndarray:
+    """Rows of counts stay whole, as they were when `share` was chosen; means are not rounded."""
+    are_counts = (y == np.rint(y)).all(1, keepdims=True)
+    dimmed = np.where(are_counts, np.rint(share * y), share * y)
+    return np.where(dimmed < _LEAST_MEAN, 0, dimmed)
+
+
 class Sensor(NamedTuple):
     """A design and its decoder, in which a row x is the signal `gain` · (x − `origin`).
 
@@ -78,8 +94,8 @@ class Sensor(NamedTuple):
         y, channel = y - self.gain * self.phi @ self.origin, self.channel
         if isinstance(channel, PoissonChannel):
             share = self.dimming if statistic == "class_probs" else 1.0
-            channel = PoissonChannel(share * self.phi, share * np.asarray(channel.dark_current))
-            y = np.rint(share * y)  # mean counts are fractional too
+            channel = _MeanCounts(share * self.phi, share * np.asarray(channel.dark_current))
+            y = _dimmed(y, share)
 
         def of_block(rows: np.ndarray) -> Any:
             block = np.pad(rows, ((0, _BLOCK - len(rows)), (0, 0)))
