@@ -42,7 +42,7 @@ def load(name: str, *, folder: str | os.PathLike | None = None) -> Dataset:
         return Dataset(**_read(Path(folder).expanduser() / f"{name}.npz"))
     try:
         return Dataset(**SOURCES[name]())
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise OSError(
             f"could not fetch {name} ({error}); without a network, "
             f"set BREGMI_DATA to a folder that holds {name}.npz"

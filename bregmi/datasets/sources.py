@@ -3,8 +3,7 @@
 import importlib
 import re
 import tarfile
-import tempfile
-import urllib.request
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -14,8 +13,11 @@ import numpy as np
 from scipy import sparse
 
 POLARITY_URL = "https://www.cs.cornell.edu/people/pabo/movie-review-data/review_polarity.tar.gz"
-PBMC_URL = "https://raw.githubusercontent.com/stephenslab/fastTopics/master/data/pbmc_facs.RData"
-USPS_TRAINING_ROWS = 7291
+POLARITY_HASH = "sha256:fc0dccc2671af5db3c5d8f81f77a1ebfec953ecdd422334062df61ede36b2179"
+# Pinned by its commit. We know of no checksum for it, so its content is checked instead.
+PBMC_URL = "https://raw.githubusercontent.com/stephenslab/fastTopics/8406f5f/data/pbmc_facs.RData"
+PBMC_SHAPE, PBMC_CLASSES, PBMC_FINE_CLASSES = (3774, 16791), 5, 10
+USPS_TRAINING_CLASS_SIZES = [1194, 1005, 731, 658, 652, 556, 664, 645, 542, 644]
 # The sizes of Wang's vocabularies, whose words were not published.
 NEWSGROUPS_WORDS, POLARITY_WORDS = 8052, 8828
 INDIAN_PINES_CLASSES = (
@@ -28,14 +30,19 @@ INDIAN_PINES_CLASSES = (
 def usps() -> dict[str, Any]:
     from sklearn.datasets import fetch_openml
 
-    pixels, labels = fetch_openml(data_id=41082, return_X_y=True, as_frame=False)
+    # scikit-learn checks OpenML's checksum. Its default parser would need pandas.
+    pixels, labels = fetch_openml(
+        data_id=41082, return_X_y=True, as_frame=False, parser="liac-arff"
+    )
     # Ranking the labels gives the digit whether the source counts from 0 or from 1.
     names, y = np.unique(labels.astype(int), return_inverse=True)
+    training = sum(USPS_TRAINING_CLASS_SIZES)
+    _expect("training class sizes", np.bincount(y[:training]).tolist(), USPS_TRAINING_CLASS_SIZES)
     return {
         "X": ((pixels - pixels.min()) / np.ptp(pixels)).astype(np.float32),
         "y": y,
         "class_names": np.arange(len(names)).astype(str),
-        "split": (np.arange(len(y)) >= USPS_TRAINING_ROWS).astype(np.uint8),
+        "split": (np.arange(len(y)) >= training).astype(np.uint8),
         "image_shape": np.array([16, 16]),
     }
 
@@ -53,8 +60,12 @@ def newsgroups20() -> dict[str, Any]:
 
 
 def polarity() -> dict[str, Any]:
+    return _fetch(POLARITY_URL, POLARITY_HASH, _read_polarity)
+
+
+def _read_polarity(path: Path) -> dict[str, Any]:
     reviews = []
-    with tarfile.open(_download(POLARITY_URL)) as archive:
+    with tarfile.open(path) as archive:
         for member in archive:
             found = re.search(r"/(neg|pos)/cv(\d)\d\d_\d+\.txt$", member.name)
             if found and member.isfile() and (stream := archive.extractfile(member)):
@@ -80,11 +91,20 @@ def indian_pines() -> dict[str, Any]:
 
 
 def pbmc() -> dict[str, Any]:
-    cells = _optional("rdata").read_rda(_download(PBMC_URL))["pbmc_facs"]
+    rdata = _optional("rdata")
+    with warnings.catch_warnings():
+        # rdata gives the bare slots of R's classes, which is all that is needed.
+        warnings.filterwarnings("ignore", "Missing constructor for R class")
+        return _fetch(PBMC_URL, None, lambda path: _pbmc_fields(rdata.read_rda(path)["pbmc_facs"]))
+
+
+def _pbmc_fields(cells: dict[str, Any]) -> dict[str, Any]:
     counts = cells["counts"]  # the slots of an R dgCMatrix
     X = sparse.csc_array((counts.x.astype(np.int32), counts.i, counts.p), shape=tuple(counts.Dim))
-    names, y = np.unique(np.asarray(cells["samples"]["celltype"], str), return_inverse=True)
-    fine, y_fine = np.unique(np.asarray(cells["samples"]["subpop"], str), return_inverse=True)
+    names, y = np.unique(np.asarray(cells["samples"]["subpop"], str), return_inverse=True)
+    fine, y_fine = np.unique(np.asarray(cells["samples"]["celltype"], str), return_inverse=True)
+    _expect("shape", X.shape, PBMC_SHAPE)
+    _expect("numbers of classes", (len(names), len(fine)), (PBMC_CLASSES, PBMC_FINE_CLASSES))
     return {
         "X": X.tocsr(),
         "y": y,
@@ -116,18 +136,26 @@ def _count_words(texts: Sequence[str], size: int) -> dict[str, Any]:
     return {"X": counts[:, kept], "vocabulary": counter.get_feature_names_out()[kept].astype(str)}
 
 
-def _download(url: str) -> Path:
-    """The file at `url`, kept beside scikit-learn's downloads. A partial file is never kept."""
+def _expect(name: str, found: Any, documented: Any) -> None:
+    if found != documented:
+        raise ValueError(f"its {name} should be {documented}, not {found}")
+
+
+def _fetch(
+    url: str, known_hash: str | None, read: Callable[[Path], dict[str, Any]]
+) -> dict[str, Any]:
+    """`read` of the file at `url`, which is kept beside scikit-learn's downloads if it is sound."""
+    import pooch
     from sklearn.datasets import get_data_home
 
-    path = Path(get_data_home()) / "bregmi" / url.rpartition("/")[2]
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            # Unlike urlopen, urlretrieve raises when a transfer is cut short.
-            partial, _ = urllib.request.urlretrieve(url, Path(scratch) / path.name)
-            Path(partial).replace(path)
-    return path
+    path = Path(pooch.retrieve(url, known_hash, path=Path(get_data_home()) / "bregmi"))
+    try:
+        return read(path)
+    except MemoryError:
+        raise
+    except Exception as error:  # parsers raise all sorts on a foreign file
+        path.unlink()
+        raise ValueError(f"{url} did not give the expected file: {error!r}") from error
 
 
 def _optional(module: str) -> ModuleType:
