@@ -160,6 +160,11 @@ class _Joint(Constraint):
 class _Chain(Pytree):
     steps: tuple[Projection, ...]
 
+    @property
+    def parts(self) -> list[Projection]:
+        """The projections from which `combine` makes this chain."""
+        return _flatten(self.steps)
+
     def __call__(self, params: Any) -> Any:
         for step in self.steps:
             params = step(params)
@@ -218,7 +223,7 @@ def combine(constraints: Projection | Sequence[Projection]) -> _Chain:
 
 def _flatten(constraints: Any) -> list[Any]:
     if isinstance(constraints, _Chain):
-        return _flatten(constraints.steps)
+        return constraints.parts
     if isinstance(constraints, _Joint):
         return [*constraints.limits, *([] if constraints.norm is None else [constraints.norm])]
     if isinstance(constraints, list | tuple):

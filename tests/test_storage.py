@@ -289,3 +289,13 @@ def test_oversized_and_compressed_files_are_refused(path, monkeypatch):
     rewrite(path, "0.npy", bytes, zipfile.ZIP_DEFLATED)
     with pytest.raises(ValueError, match="compressed"):
         bm.load(path)
+
+
+def test_combined_constraints_come_back(path):
+    own = bm.constraints
+    for parts in ([], [own.orthonormal()], [own.energy(2), own.box(0, 0.9), own.photon_budget()]):
+        bm.save(path, combined := own.combine(parts), overwrite=True)
+        assert_same(bm.load(path), combined)
+    np.testing.assert_array_equal(bm.load(path)(COUNTER.phi), combined(COUNTER.phi))
+    with pytest.raises(ValueError, match=r"obj.constraints\[1\] .* hold no code"):
+        bm.save(path, own.combine([own.unit_rows(), jnp.abs]), overwrite=True)

@@ -169,6 +169,12 @@ def kinds() -> dict[str, Kind]:
         "Experiment.log": _record(Log),
         "OnlineSimulation": _record(OnlineSimulation),
         "constraints.box": _constraint(constraints.box, 0, 1),
+        "constraints.combine": Kind(
+            type(constraints.combine([])),
+            constraints.combine,
+            True,
+            lambda chain: {"constraints": chain.parts},
+        ),
         "constraints.energy": _constraint(constraints.energy, 1),
         "constraints.nonnegative": _constraint(constraints.nonnegative),
         "constraints.orthonormal": _constraint(constraints.orthonormal),
