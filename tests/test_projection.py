@@ -10,12 +10,14 @@ import pytest
 import scipy.sparse
 from scipy.special import softmax
 from scipy.stats import multivariate_normal, poisson
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.datasets import load_digits, load_wine
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bregmi as bm
@@ -218,6 +220,21 @@ def test_a_nuisance_is_suppressed():
     assert np.std(rebuilt[:, 0] - X[:300, 0]) < 0.15 > abs(np.mean(rebuilt[:, 0] - X[:300, 0]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_last", [True, False])
+def test_a_nuisance_passes_through_the_scaler_of_a_pipeline(is_last):
+    rng, units = np.random.default_rng(0), np.array([1, 1e-3])
+    y = np.arange(400) % 2
+    X = (rng.normal(size=(400, 2)) + np.outer(y, [4, 8]) + 50) * units
+    nuisance = (rng.normal(size=(400, 2)) * [0.01, 40] + 5) * units
+    model = project(1, noise=0.01, n_mixture=1)
+    steps = [StandardScaler(with_mean=False), model, *[KNeighborsClassifier()] * (not is_last)]
+    with config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(*steps, transform_input=["nuisance"]).fit(X, y, nuisance=nuisance)
+    np.testing.assert_allclose(model.components_, [[1, 0]], atol=0.02)
+    assert model.score(pipeline[0].transform(X + nuisance), y) > 0.95
+
+
 def test_photon_filters(digits):
     X, y, test, truth = digits
     designed, pca = (
@@ -274,11 +291,18 @@ def test_unknown_brightness_reads_the_shape_alone(tmp_path):
         ({"regularization": "none"}, "regularization"),
         ({"photons": 10}, "photons applies only"),
         ({"channel": "poisson", "noise": 1.0}, "noise applies only"),
+        ({"channel": "poisson", "beta": 2.0}, "beta applies only with channel"),
+        ({"beta": 2.0}, "beta applies only with a nuisance"),
     ],
 )
 def test_bad_options_are_named(wine, options, cause):
     with pytest.raises(ValueError, match=cause):
         InformationProjection(**options).fit(*wine[:2])
+
+
+def test_a_baseline_says_that_it_takes_no_steps(wine):
+    with pytest.warns(UserWarning, match="steps has no effect"):
+        project(method="pca", steps=5).fit(*wine[:2])
 
 
 def test_bad_rows_are_named(wine):
@@ -318,5 +342,8 @@ def test_digits_that_sum_to_one_are_classified():
     X, y = load_digits(return_X_y=True)
     X /= X.sum(1, keepdims=True)
     model = project(8, channel="poisson").fit(X[::2], y[::2])
-    print(model.score(X[1::2], y[1::2]))
+    rates, means = model.transform(X[::2]), model.transform(X[1::2])
+    rates = np.where(rates > 0, rates, 1e-9 * rates.max(0))  # the decoder's floor
+    probs = softmax(means @ np.log(rates).T - rates.sum(1), 1) @ np.eye(10)[y[::2]]
+    np.testing.assert_allclose(model.predict_proba(X[1::2]), probs, atol=1e-3)
     assert model.score(X[1::2], y[1::2]) > 0.55

@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from bregmi.cli.arguments import parser
+from bregmi.cli.arguments import parser, refuse_unused
 
 __all__ = ["main"]
 
@@ -13,6 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A mistake gets one line on standard error and the exit status 2."""
     try:
         options = parser().parse_args(argv)
+        refuse_unused(options)
         # Each command's module brings scikit-learn, which --help should not wait for.
         importlib.import_module(f"bregmi.cli.{options.command}").run(options)
     except BrokenPipeError:

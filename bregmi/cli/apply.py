@@ -18,6 +18,8 @@ def run(options: argparse.Namespace) -> None:
     if features := list(getattr(sensor, "feature_names_in_", ())):
         del sensor.feature_names_in_  # the reader matches columns by name instead
     table = read_table(options.data, options, options.label, () if options.measured else features)
+    for name in set(options.drop) & set(table.names or ()):
+        raise ValueError(f"--drop {name} names a feature that the design needs")
     Y = _measurements(sensor, table, features, options)
     if table.labels is not None:
         accuracy = (sensor.predict_measured(Y).astype(str) == table.labels).mean()

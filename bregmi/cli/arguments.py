@@ -7,6 +7,14 @@ from typing import NoReturn
 
 from bregmi import __version__
 
+_READING_DEFAULTS: dict[str, object] = {
+    "drop": [],
+    "keep": [],
+    "decimal": None,
+    "header": None,
+    "encoding": "utf-8",
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -56,6 +64,21 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def refuse_unused(options: argparse.Namespace) -> None:
+    """Raise if an option was given that nothing would read."""
+    tables = [path for name in ("data", "nuisance") if (path := getattr(options, name, None))]
+    if tables and all(map(is_npz, tables)):
+        for name, default in _READING_DEFAULTS.items():
+            if getattr(options, name) != default:
+                raise ValueError(f"--{name} applies only to CSV files, but {options.data} is NPZ")
+    if options.command == "apply" and options.overwrite and not options.output:
+        raise ValueError("--overwrite applies only with -o")
+
+
+def is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
 def _add_output(command: argparse.ArgumentParser, metavar: str, meaning: str) -> None:
     command.add_argument("-o", "--output", type=Path, metavar=metavar, help=meaning)
     command.add_argument("--overwrite", action="store_true", help="replace existing files")
@@ -63,11 +86,12 @@ def _add_output(command: argparse.ArgumentParser, metavar: str, meaning: str) ->
 
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading CSV").add_argument
-    add("--drop", action="append", default=[], metavar="COLUMN", help="leave out; may be repeated")
-    add("--keep", action="append", default=[], metavar="COLUMN", help="a feature, not an index")
+    add("--drop", action="append", metavar="COLUMN", help="leave out; may be repeated")
+    add("--keep", action="append", metavar="COLUMN", help="a feature, not an index")
     add("--decimal", choices=("point", "comma"), help="where the numbers do not show it")
     add("--header", choices=("yes", "no"), help="whether the first row names the columns")
-    add("--encoding", type=encoding, default="utf-8", help="such as cp1252 or utf-16 (utf-8)")
+    add("--encoding", type=encoding, help="such as cp1252 or utf-16 (utf-8)")
+    command.set_defaults(**_READING_DEFAULTS)
 
 
 def encoding(name: str) -> str:

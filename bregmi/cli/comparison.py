@@ -53,6 +53,8 @@ def compare(
     outcomes = {}
     for name, method in _METHODS.items():
         sensor = clone(template).set_params(method=method)
+        if method != "information":
+            sensor.set_params(beta=1.0)  # a baseline weighs nothing against the nuisance
         sensor.fit(X[~held], None if labels is None else labels[~held], nuisance=nuisance)
         measured = sensor.measure(seen, template.random_state)
         missed = ((sensor.inverse_transform(measured) - truth) ** 2).sum()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
+from bregmi.cli.arguments import is_npz
 from bregmi.cli.grid import Grid, clean_name, read_grid
 from bregmi.cli.numbers import decimal_mark, is_number, parse
 from bregmi.priors.tables import as_table
@@ -42,7 +43,7 @@ def read_table(
 ) -> Table:
     """The table at `path`. If it has all the columns named in `features`, only those, in order."""
     try:
-        if path.suffix.lower() == ".npz":
+        if is_npz(path):
             return _read_npz(path, label)
         return _read_csv(path, options, label, features)
     except UnicodeError:

@@ -2,7 +2,8 @@
 
 import numbers
 import os
-from typing import Any, Self
+import warnings
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import (
@@ -54,7 +55,7 @@ class InformationProjection(
         brightness: Poisson only. "known" takes each row's total as part of its signal; with
             "unknown" only the row's shape counts, and it may arrive at any brightness.
         dark_current: Poisson only. The mean count of a detector in the dark.
-        beta: the weight of I(N;Y), where `fit` is given a nuisance.
+        beta: Gaussian only. The weight of I(N;Y), where `fit` is given a nuisance.
         n_mixture: Gaussian only. The most Gaussians for each class (4), or without labels (10).
         regularization: Gaussian only. A variance added to each feature, as a share of the data's
             own. "auto" chooses it on held-out training rows.
@@ -68,6 +69,9 @@ class InformationProjection(
         gain_: photons for each unit of X; 1 on the Gaussian channel.
         classes_: the labels, or None if there were none.
     """
+
+    # With scikit-learn's metadata routing, a pipeline passes `nuisance` on without being asked.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"nuisance": True}
 
     def __init__(
         self,
@@ -103,7 +107,8 @@ class InformationProjection(
 
         Args:
             nuisance: Gaussian only. Rows of an interference that adds to the signal, and about
-                which the measurements should say as little as possible.
+                which the measurements should say as little as possible. In a `Pipeline`, pass
+                `transform_input=["nuisance"]` to send them through the earlier steps.
         """
         self._check_options(nuisance)
         labels = classes = None
@@ -242,6 +247,7 @@ class InformationProjection(
             "gaussian": {
                 "noise": self.noise is not None,
                 "nuisance": nuisance is not None,
+                "beta": self.beta != 1,
                 "n_mixture": self.n_mixture is not None,
                 "regularization": self.regularization != "auto",
             },
@@ -253,6 +259,12 @@ class InformationProjection(
         }
         for name in filter(given[other].get, given[other]):
             raise ValueError(f"{name} applies only with channel={other!r}")
+        if self.beta != 1 and nuisance is None:
+            raise ValueError("beta applies only with a nuisance, and none was given")
+        # Only a warning, so that a search over `method` can hold the other options fixed.
+        for name, default in ("steps", None), ("beta", 1):
+            if self.method != "information" and getattr(self, name) != default:
+                warnings.warn(f"{name} has no effect with method={self.method!r}", stacklevel=3)
 
     def _design(self, task: Task, nuisance: Any) -> Sensor:
         if self.channel == "poisson":
