@@ -36,7 +36,12 @@ def test_lognormal(key, method, tolerance):
     np.testing.assert_allclose(result.mean, mean, rtol=tolerance)
     np.testing.assert_allclose(result.class_probs[1], probs[2], atol=tolerance)
     np.testing.assert_allclose(result.log_evidence, evidence, atol=2 * tolerance)
-    assert result.diagnostics.get("ess", np.inf) > 1000
+    if method == "laplace":
+        assert result.diagnostics["converged"] and result.diagnostics["positive_definite"]
+    elif method == "nuts":
+        assert result.diagnostics["divergences"] == 0
+    else:
+        assert result.diagnostics["ess"] > 10_000
 
 
 def test_laplace_leaves_a_saddle(key):
@@ -47,17 +52,21 @@ def test_laplace_leaves_a_saddle(key):
     assert result.mean.max() > 3 * result.mean.min()
 
 
+@pytest.mark.slow
 def test_collapsed_weights_are_annealed(key):
     """Rows that share no feature have the evidence of each alone."""
     rows = 28
     prior = bm.LogNormalMixture([1.0], np.zeros((1, 2 * rows)), [2.0])
     channel = bm.PoissonChannel(5 * np.kron(np.eye(rows), np.ones((1, 2))))
-    result = bm.posterior(key, channel, prior, np.full(rows, 60))
+    result = bm.posterior(key, channel, prior, np.full((32, rows), 60))
     pair = bm.LogNormalMixture([1.0], np.zeros((1, 2)), 2 * np.eye(2)[None])
     mean, _, _, evidence = grid.posterior(bm.PoissonChannel([[5.0, 5.0]]), *fine_nodes(pair), [60])
-    assert result.diagnostics["annealed"]
-    np.testing.assert_allclose(result.log_evidence, rows * evidence, atol=2.5)
-    np.testing.assert_allclose(result.mean.mean(), mean.mean(), rtol=0.04)
+    assert result.diagnostics["annealed"].mean() > 0.9
+    # Each repeat is unbiased for p(y), not for its log. The average has an error of 0.13 nats.
+    errors = np.asarray(result.log_evidence - rows * evidence)
+    assert abs(np.log(np.exp(errors).mean())) < 0.4
+    assert np.median(np.abs(errors)) < 0.7
+    np.testing.assert_allclose(result.mean.mean(), mean.mean(), rtol=0.01)
 
 
 def fine_nodes(prior):
