@@ -75,19 +75,12 @@ def test_new_values_compile_nothing(kind):
         bm.design(key, channel, prior, target="class", steps=5 + 150 * seed)
         options = {"target": {"class": 1.5 + seed}, "constraint": bm.constraints.energy(1 + seed)}
         if kind == "poisson":
-            bm.design(key, channel, prior, optimizer=optimizer, steps=9, monitor=watch, **options)
-
-    traces = []
-
-    def watch(channel):
-        traces.append(channel)
-        return channel.phi.sum()
+            options |= {"optimizer": optimizer, "monitor": lambda c: c.phi.sum()}
+            bm.design(key, channel, prior, steps=9, **options)
 
     everything(0)
-    before = len(traces)
     with no_compilation():
         everything(1)
-    assert len(traces) == before
 
 
 @pytest.mark.parametrize("kind", ["poisson", "atoms", "mixture"])

@@ -132,3 +132,13 @@ def test_shapes_are_checked_with_chex_switched_off():
             bm.Discrete([0.5, 0.5], np.ones((3, 2)))
     finally:
         chex.enable_asserts()
+
+
+@pytest.mark.parametrize(
+    "kind", [bm.Discrete, bm.GaussianMixture, bm.LogNormalMixture, bm.GammaTopics]
+)
+@pytest.mark.parametrize("dtype", [float, object])
+def test_a_continuous_y_is_not_taken_for_classes(key, kind, dtype):
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="continuous"):
+        kind.fit(key, 1 + rng.poisson(3, (20, 3)), rng.normal(size=20).astype(dtype))

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks
 from bregmi.core.numerics import compiled
+from bregmi.core.padding import with_padded_rows
 from bregmi.core.pytree import Pytree
 from bregmi.priors import Prior
 
@@ -26,7 +27,7 @@ class Channel(Pytree):
         """Simulate measurements (..., m) of the signals `x` (..., n), with independent noise."""
         x = checks.as_array("x", x)
         checks.check_shape("x", x, (*x.shape[:-1], self.phi.shape[1]))
-        y = _measure(checks.as_key(key), self, x)
+        y = with_padded_rows(lambda rows: _measure(checks.as_key(key), self, rows), x)
         checks.require("x", y, lambda y: y == y, "give rates phi @ x that are not negative")
         return y
 
@@ -49,7 +50,7 @@ class Channel(Pytree):
 
 @compiled()
 def _measure(key: Array, channel: Channel, x: Array) -> Array:
-    return channel.measure(key, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+    return channel.measure(key, x)
 
 
 def check_problem(channel: Channel, prior: Prior) -> None:

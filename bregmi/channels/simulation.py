@@ -7,6 +7,7 @@ from bregmi.channels.base import Channel, check_problem
 from bregmi.channels.gaussian import GaussianChannel
 from bregmi.core import checks
 from bregmi.core.numerics import common_dtype, compiled
+from bregmi.core.padding import with_padded_count
 from bregmi.core.pytree import Pytree
 from bregmi.priors import GaussianMixture, Prior
 
@@ -24,9 +25,8 @@ class Simulation(Pytree):
 def simulate(key: Array, channel: Channel, prior: Prior, *, num_samples: int = 1000) -> Simulation:
     """Draw `num_samples` signals from `prior` and measure each through `channel`."""
     check_problem(channel, prior)
-    draws = _simulate(
-        checks.as_key(key), channel, prior, checks.as_count("num_samples", num_samples)
-    )
+    key, count = checks.as_key(key), checks.as_count("num_samples", num_samples)
+    draws = with_padded_count(lambda size: _simulate(key, channel, prior, size), count)
     checks.require("prior", draws.y, lambda y: y == y, "give rates phi @ x that are not negative")
     return draws
 

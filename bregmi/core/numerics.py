@@ -7,15 +7,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import get_opaque_trace_state
+
+from bregmi.core.compilation import bounded_jit
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# This compiles a fifth sooner, and the code runs as fast.
-_QUICK_CPU_COMPILER = {"xla_backend_optimization_level": 1}
-with jax.core.eval_context():  # the import may itself be under a transformation
-    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def precise(function: Callable[P, T]) -> Callable[P, T]:
@@ -33,21 +29,8 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def compiled(*static_argnames: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jax.jit` with full-precision products, and a quicker compiler setting for plain calls."""
-
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        jit = functools.partial(jax.jit, precise(function), static_argnames=static_argnames)
-        nested, outermost = jit(), jit(compiler_options=_QUICK_CPU_COMPILER)
-
-        @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            # JAX takes compiler options only outside all of its transformations.
-            plain = get_opaque_trace_state() == _UNTRANSFORMED and jax.default_backend() == "cpu"
-            return (outermost if plain else nested)(*args, **kwargs)
-
-        return call
-
-    return decorate
+    """`jax.jit` with full-precision products, which keeps a bounded number of programs."""
+    return lambda function: bounded_jit(precise(function), static_argnames)
 
 
 def epsilon(array: Array) -> float:

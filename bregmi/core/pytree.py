@@ -63,7 +63,19 @@ def unchecked_replace(tree: T, **changes: Any) -> T:
     return assemble(type(tree), **(vars(tree) | changes))
 
 
+@jax.tree_util.register_static
+class UserFunction:
+    """A user's function as an argument of a `compiled` one. Each wrapper is traced anew."""
+
+    def __init__(self, function: Callable) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 def as_argument(function: Callable) -> Callable:
-    """`function` as a pytree, so that `jit` takes it and compiles once for each function."""
-    is_pytree = isinstance(function, Pytree | jax.tree_util.Partial)
-    return function if is_pytree else jax.tree_util.Partial(function)
+    """`function` as a pytree, for one call of the library. What it reads may change after that."""
+    if isinstance(function, Pytree):
+        return function
+    return UserFunction(function.function if isinstance(function, UserFunction) else function)

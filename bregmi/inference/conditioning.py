@@ -12,7 +12,8 @@ from bregmi.channels import Channel
 from bregmi.core import checks
 from bregmi.core.draws import flat_mesh, map_rows
 from bregmi.core.numerics import common_precision, compiled
-from bregmi.core.pytree import Pytree, static
+from bregmi.core.padding import move_to_front, with_padded_rows
+from bregmi.core.pytree import Pytree, static, unchecked_replace
 from bregmi.inference.methods import METHODS
 from bregmi.inference.support import Method, choose_method, raise_if_nan
 from bregmi.priors import Prior
@@ -61,7 +62,7 @@ class Posterior(Pytree):
         """`sample`, and the class of each draw, (num_samples, ...)."""
         count = checks.as_count("num_samples", num_samples)
         x, labels = _evaluate(self.query, "sample", checks.as_key(key), count)
-        return jnp.moveaxis(x, -2, 0), jnp.moveaxis(labels, -1, 0)
+        return move_to_front(x, -2), move_to_front(labels, -1)
 
 
 def posterior(
@@ -91,8 +92,15 @@ def posterior(
     return result
 
 
-@compiled("statistic", "count")
 def _evaluate(query: _Query, statistic: str, key: Array | None = None, count: int = 1) -> Any:
+    def of_rows(y: Array) -> Any:
+        return _evaluate_rows(unchecked_replace(query, y=y), statistic, key, count)
+
+    return with_padded_rows(of_rows, query.y)
+
+
+@compiled("statistic", "count")
+def _evaluate_rows(query: _Query, statistic: str, key: Array | None, count: int) -> Any:
     channel, prior, y = common_precision((query.channel, query.prior, query.y))
     condition, width = query.method.run(channel, prior, query.target)
     source = channel.input_noise if query.target == "nuisance" else prior  # type: ignore[attr-defined]
@@ -108,7 +116,5 @@ def _evaluate(query: _Query, statistic: str, key: Array | None = None, count: in
         class_probs = source.sum_by_class(belief.component_probs)
         return belief.mean(), class_probs, belief.log_evidence, belief.diagnostics()
 
-    rows = y.reshape(-1, y.shape[-1])
     width += prior.dimension * (prior.dimension if statistic == "covariance" else count)
-    results = map_rows(one, (jnp.arange(len(rows)), rows), width, query.mesh)
-    return jax.tree.map(lambda leaf: leaf.reshape(y.shape[:-1] + leaf.shape[1:]), results)
+    return map_rows(one, (jnp.arange(len(y)), y), width, query.mesh)

@@ -105,7 +105,7 @@ class Experiment(Pytree):
         key, start, prior, objective = _next_problem(checks.as_key(key), self, weights, *sizes)
         if constraint is not None:
             start = _off_the_corner(key, start, constraints.combine(constraint))
-        return design(
+        result = design(
             key,
             start,
             prior,
@@ -116,7 +116,8 @@ class Experiment(Pytree):
             num_samples=num_samples,
             restarts=restarts,
             progress=False,
-        ).channel.phi
+        )
+        return result.completed().channel.phi
 
     def update(self, phi: ArrayLike, y: ArrayLike, **noise: ArrayLike) -> "Experiment":
         """The experiment after the rows `phi` gave the measurements `y`.

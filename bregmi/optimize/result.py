@@ -8,17 +8,41 @@ from jax import Array
 
 from bregmi.channels import Channel
 from bregmi.core import checks
-from bregmi.core.pytree import Pytree
+from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.information import Estimate
 
-FINISHED, PAUSED, UNSTABLE, DIVERGED = range(4)
-_STATUS = ("finished", "paused", "unstable", "diverged")
-_MESSAGES = (
-    "All steps were taken.",
-    "Stopped early; pass this result as resume= to go on.",
-    "The objective ended well below its best, so the best design was kept. Try smaller steps.",
-    "The objective or its gradient stopped being finite, so the last good design was kept.",
+# Files hold these numbers, so a new status takes the next one.
+FINISHED, PAUSED, UNSTABLE, DIVERGED, SATURATED = CODES = range(5)
+# From the best to the worst.
+_STATUSES = {
+    FINISHED: ("finished", "All steps were taken."),
+    PAUSED: ("paused", "Stopped early; pass this result as resume= to go on."),
+    SATURATED: (
+        "saturated",
+        "The start already tells every atom or class of the prior apart, so the information is at "
+        "its ceiling and there was nothing to learn. If the prior was fitted to a sample, use "
+        "method='leave_one_out' for the classes of a Discrete prior, a continuous prior such as "
+        "GaussianMixture.fit or LogNormalMixture.fit, or bregmi.sklearn.InformationProjection. "
+        "Otherwise design with more noise or less light.",
+    ),
+    UNSTABLE: (
+        "unstable",
+        "The objective ended well below its best, so the best design was kept. Try smaller steps.",
+    ),
+    DIVERGED: (
+        "diverged",
+        "The objective or its gradient stopped being finite, so the last good design was kept.",
+    ),
+}
+DIVERGENCE = (
+    "the design diverged: its objective or gradient stopped being finite. Look for extreme values "
+    "in the data or the noise, and give any optimizer or constraint of your own smaller steps"
 )
+
+
+def describe(codes: Array) -> tuple[str, str]:
+    """The status and the message of the worst of `codes`."""
+    return _STATUSES[max(np.unique(codes).tolist(), key=list(_STATUSES).index)]
 
 
 class History(Pytree):
@@ -84,12 +108,26 @@ class Design(Pytree):
 
     @property
     def status(self) -> str:
-        """ "finished", "paused", "unstable" or "diverged"; of a batch, the worst."""
-        return _STATUS[int(jnp.max(self.code))]
+        """ "finished", "paused", "saturated", "unstable" or "diverged"; a batch's worst."""
+        return describe(self.code)[0]
 
     @property
     def message(self) -> str:
-        return _MESSAGES[int(jnp.max(self.code))]
+        return describe(self.code)[1]
+
+    def completed(self) -> "Design":
+        """This design, for code that builds on it: an interrupt or a divergence is raised.
+
+        Under `jit` nothing can be raised, so a design that diverged has a Φ of NaN.
+        """
+        if checks.is_traced(self.code):
+            phi = jnp.where(self.code == DIVERGED, jnp.nan, self.channel.phi)
+            return unchecked_replace(self, channel=unchecked_replace(self.channel, phi=phi))
+        if self.status == "paused":
+            raise KeyboardInterrupt
+        if self.status == "diverged":
+            raise ValueError(DIVERGENCE)
+        return self
 
     def __repr__(self) -> str:
         if checks.is_traced(self) or not isinstance(self.code, Array | np.ndarray):

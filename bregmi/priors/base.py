@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from bregmi.core import checks
 from bregmi.core.draws import map_rows
 from bregmi.core.numerics import common_dtype, compiled
+from bregmi.core.padding import with_padded_count
 from bregmi.core.pytree import Pytree, static, unchecked_replace
 from bregmi.core.sampling import categorical_quantile, uniforms
 
@@ -111,7 +112,8 @@ class Prior(Pytree):
 
     def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
         """Independent signals, (num_samples, n), and their classes."""
-        return _sample(checks.as_key(key), self, checks.as_count("num_samples", num_samples))
+        key, count = checks.as_key(key), checks.as_count("num_samples", num_samples)
+        return with_padded_count(lambda size: _sample(key, self, size), count)
 
     def is_valid(self) -> Array:
         """Whether weights and labels are usable; this is the check that works under `jit`."""

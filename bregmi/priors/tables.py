@@ -1,5 +1,6 @@
 """Training tables, as every `fit` reads them."""
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,18 @@ def class_indices(y: Any, rows: int) -> np.ndarray:
     checks.check_shape("y", labels, (rows,))
     if np.any(labels != labels) or any(label is None for label in labels.tolist()):
         raise ValueError("y must have a class for every row, but some are missing")
-    if labels.dtype.kind in "biuf" and np.all((labels >= 0) & (labels == np.floor(labels))):
+    if labels.dtype == object and all(isinstance(label, numbers.Real) for label in labels):
+        _check_whole(labels.astype(float))
+    if labels.dtype.kind in "fc":
+        _check_whole(labels)
+    if labels.dtype.kind in "biuf" and np.all(labels >= 0):
         return labels.astype(np.int64)
     return np.unique(labels, return_inverse=True)[1]
+
+
+def _check_whole(labels: np.ndarray) -> None:
+    if not np.all(np.isfinite(labels) & (labels == np.floor(labels.real))):
+        raise ValueError(
+            "y must hold classes, as whole numbers or names, but it is continuous. Each value "
+            "would be a class of its own; bin it first, for example with numpy.digitize"
+        )

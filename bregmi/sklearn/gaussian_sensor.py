@@ -88,7 +88,7 @@ def model_sensor(
         channel = GaussianChannel(start, added, input_noise=interference)
         options: Any = {"constraint": constraints.orthonormal(), "steps": task.steps or 300}
         result = design(task.key, channel, prior, target=target, progress=False, **options)
-        phi = np.asarray(result.channel.phi, float)
+        phi = np.asarray(result.completed().channel.phi, float)
     if interference is not None:
         interference = shifted(frame.prior_outside(interference, phi), nuisance.mean(0))
     prior, phi = frame.prior_outside(prior, phi), _signed(frame.rows_outside(phi))

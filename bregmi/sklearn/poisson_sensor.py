@@ -81,9 +81,10 @@ def _design(
         constraint=constraints.photon_budget(),
         steps=task.steps or 200,
         num_samples=256,
+        restarts=1,
         progress=False,
     )
-    return np.asarray(result.channel.phi, float)
+    return np.asarray(result.completed().channel.phi, float)
 
 
 def _stratified_order(task: Task) -> np.ndarray:

@@ -26,7 +26,7 @@ from bregmi.inference.support import choose_method
 from bregmi.information import Estimate
 from bregmi.online import Experiment, OnlineSimulation
 from bregmi.online.log import Log
-from bregmi.optimize.result import DIVERGED, Checkpoint, Design, History, Run
+from bregmi.optimize.result import CODES, Checkpoint, Design, History, Run
 from bregmi.priors import Discrete, GammaTopics, GaussianMixture, LogNormalMixture
 
 MAX_BATCH = 2**14
@@ -103,7 +103,7 @@ def _check_estimate(estimate: Estimate) -> None:
 
 
 def _check_design(design: Design) -> None:
-    checks.require("code", design.code, lambda code: np.isin(code, range(DIVERGED + 1)), "be known")
+    checks.require("code", design.code, lambda code: np.isin(code, CODES), "be known")
     steps, runs = design.history.objective.shape, design.checkpoint.runs.diverged.shape
     if not steps or design.checkpoint.history.objective.shape != steps + runs[-1:]:
         raise ValueError("history and checkpoint must have the same steps and restarts")
