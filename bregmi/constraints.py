@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
+from bregmi.core.factor import polar_factor
 from bregmi.core.numerics import compiled, norm
 from bregmi.core.pytree import Pytree, as_argument
 
@@ -73,8 +74,7 @@ class _Orthonormal(Constraint):
     def project(self, phi: Array) -> Array:
         if phi.ndim != 2 or phi.shape[0] > phi.shape[1]:
             raise ValueError(f"orthonormal rows need a wide matrix, but phi has shape {phi.shape}")
-        left, _, right = jnp.linalg.svd(phi, full_matrices=False)
-        return left @ right
+        return polar_factor(phi)
 
 
 def _real(phi: Array) -> Array:

@@ -7,8 +7,8 @@ from jax.typing import ArrayLike
 from bregmi.channels.base import Channel
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
-from bregmi.core.numerics import precise
 from bregmi.core.sampling import poisson_quantile, uniforms
+from bregmi.core.settings import precise
 
 
 class PoissonChannel(Channel):

@@ -1,5 +1,6 @@
 """Conversion and checking of users' arguments: shapes always, values when they are concrete."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bregmi.core.settings import precise, with_automatic_axes
+
 # Loose enough for weights typed with four decimals; they are renormalised before use.
 WEIGHT_SUM_TOLERANCE = 2e-3
 # How far below zero an eigenvalue of a correlation matrix may be rounded.
 DEFINITENESS_TOLERANCE = 1e-4
+_THREEFRY = "threefry2x32"
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -33,6 +37,7 @@ def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], rule: str
         raise ValueError(f"{name} must {rule}")
 
 
+@precise
 def as_array(name: str, value: Any, like: Array | None = None, real: bool = False) -> Array:
     """`value` as a finite floating-point array. Python scalars take the precision of `like`."""
     if like is not None and type(value) in (int, float):
@@ -51,7 +56,7 @@ def as_array(name: str, value: Any, like: Array | None = None, real: bool = Fals
     with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
         array = array if array.dtype == dtype else array.astype(dtype)
         require(name, array, np.isfinite, f"be finite in {dtype}, but it holds NaN or infinity")
-        return array if isinstance(array, jax.Array) else jax.device_put(array)
+        return with_automatic_axes(array) if isinstance(array, jax.Array) else jax.device_put(array)
 
 
 def as_arrays(name: str, tree: Any) -> Any:
@@ -131,12 +136,13 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 
 def as_key(key: Any) -> Array:
-    """A typed random key, from either kind of JAX key."""
+    """A typed Threefry key, from any JAX key. Other generators lack samplers and ignore `vmap`."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
-        return key
-    if dtype == np.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(key)
+        return key if jax.random.key_impl(key) == _THREEFRY else as_key(jax.random.key_data(key))
+    if dtype == np.uint32 and shape in ((2,), (4,)):
+        first = jax.random.wrap_key_data(key[:2], impl=_THREEFRY)
+        return functools.reduce(jax.random.fold_in, key[2:], first)
     raise ValueError("key must be one JAX random key, such as jax.random.key(0); it comes first")
 
 

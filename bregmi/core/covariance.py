@@ -13,8 +13,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
-from bregmi.core.numerics import adjoint, diagonals, epsilon, precise, symmetric
+from bregmi.core.fusion import unbatched
+from bregmi.core.numerics import adjoint, diagonals, epsilon, symmetric
 from bregmi.core.pytree import Pytree
+from bregmi.core.settings import precise
 
 _BLOCK_ENTRIES = 2**20
 
@@ -185,8 +187,7 @@ def matrix_root(covs: Array) -> Array:
 
 
 def _spectrum(covs: Array) -> tuple[Array, Array]:
-    # One at a time: see the deadlock of batched LAPACK calls in factor.py.
-    values, vectors = jax.lax.map(jnp.linalg.eigh, covs)
+    values, vectors = jax.vmap(unbatched(jnp.linalg.eigh))(covs)
     return safe_root(jnp.where(values > 2 * epsilon(covs) * values[..., -1:], values, 0)), vectors
 
 

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from bregmi.core.numerics import precise
+from bregmi.core.settings import precise
 
 T = TypeVar("T")
 Rule = Callable[[Any, Any, Any], tuple[Array, Any]]
@@ -62,6 +62,7 @@ def closed_form(evaluate: Callable[[Any, Any, Any], tuple[Array, Any, Any]]) -> 
         value, diagnostics, gradient = evaluate(model, constants, options)
         return (value, diagnostics), gradient
 
+    @precise
     def backward(_options: Any, gradient: Any, cotangents: Any) -> tuple[Any, None]:
         return jax.tree.map(lambda leaf: cotangents[0] * leaf, gradient), None
 
@@ -76,6 +77,7 @@ def _with_forward_mode(rule: Rule) -> Rule:
     def wrapped(model: Any, constants: Any, options: Any) -> tuple[Array, Any]:
         return rule(model, constants, options)
 
+    @precise
     def jvp(options: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
         model, constants = no_derivative(primals, SECOND_ORDER)
         outputs, gradient = jax.value_and_grad(rule, has_aux=True)(model, constants, options)

@@ -14,8 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bregmi.core.numerics import vmap_unless_one
 from bregmi.core.sampling import unit_interval
 
-_AXIS = "draws"
-
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -34,10 +32,10 @@ class Plan:
 
 
 def flat_mesh(mesh: Mesh | None) -> Mesh | None:
-    """The devices of any mesh along one automatic axis."""
+    """The same mesh with automatic axes, all of which share the work."""
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh or None, not {type(mesh).__name__}")
-    return None if mesh is None else Mesh(mesh.devices.reshape(-1), (_AXIS,))
+    return None if mesh is None else Mesh(mesh.devices, mesh.axis_names)
 
 
 def chunk_size(width: int) -> int:
@@ -97,11 +95,11 @@ def _on_devices(function: Callable[[Any], Any], shares: Any, mesh: Mesh | None) 
     if mesh is None:
         return vmap_unless_one(function, shares)
 
-    def place(tree: Any, *axes: str) -> Any:
+    def place(tree: Any, *axes: tuple) -> Any:
         return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(*axes)))
 
     # Not shard_map, whose body cannot close over arrays that already live on the mesh.
-    return place(place(jax.vmap(function)(place(shares, _AXIS)), _AXIS))
+    return place(place(jax.vmap(function)(place(shares, mesh.axis_names)), mesh.axis_names))
 
 
 def sum_over(term: Callable[[Array], Any], first: Array | int, count: int) -> Any:

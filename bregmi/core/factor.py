@@ -4,13 +4,16 @@ They are computed by elimination in plain JAX. jaxlib's batched LAPACK calls wai
 pool that runs them, so two at once deadlock on a two-core machine; for m ≤ 16 they are slower too.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.numerics import adjoint, compiled, diagonals, epsilon, precise, symmetric
+from bregmi.core.fusion import unbatched
+from bregmi.core.numerics import adjoint, compiled, diagonals, epsilon, symmetric
+from bregmi.core.settings import precise
 
 _BLOCK = 16
 
@@ -105,3 +108,25 @@ def rough_whitener(cov: Array) -> Array:
     variances = diagonals(cov)
     jitter = jnp.where(variances > 0, 32 * len(cov) * epsilon(cov) * variances, 1)
     return factorize(cov + jnp.diag(jitter)).whitener
+
+
+_svd = unbatched(functools.partial(jnp.linalg.svd, full_matrices=False))
+
+
+@jax.custom_jvp
+@precise
+def polar_factor(matrix: Array) -> Array:
+    """U Vᴴ, the nearest orthonormal rows to a wide `matrix` = U S Vᴴ."""
+    left, _, right = _svd(matrix)
+    return left @ right
+
+
+@polar_factor.defjvp
+@precise
+def _polar_factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Autodiff of `svd` is NaN at repeated singular values, as orthonormal rows have."""
+    left, sizes, right = _svd(primals[0])
+    turned = adjoint(left) @ tangents[0]
+    within = turned @ adjoint(right)
+    spin = (within - adjoint(within)) / (sizes[:, None] + sizes)
+    return left @ right, left @ (spin @ right + (turned - within @ right) / sizes[:, None])

@@ -1,5 +1,8 @@
 """Small operations, written so that XLA compiles them rightly and quickly on a CPU."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -36,3 +39,12 @@ def order_of(keys: Array, bound: int) -> Array:
     if bound * count >= 2**31:
         return jnp.argsort(keys)
     return jnp.sort(keys.clip(0, bound - 1) * count + jnp.arange(count), stable=False) % count
+
+
+def unbatched(decomposition: Callable) -> Callable:
+    """A LAPACK routine that takes one matrix at a time, under any `vmap`. It has no derivative.
+
+    In jaxlib 0.10.0 to 0.11.0 a batched call waits on the thread pool that runs it, so two at once
+    can deadlock (fixed upstream in commit 859992407d).
+    """
+    return jax.custom_batching.sequential_vmap(lambda matrix: tuple(decomposition(matrix)))

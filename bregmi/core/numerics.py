@@ -9,28 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.compilation import bounded_jit
+from bregmi.core.settings import automatically_sharded, precise
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def precise(function: Callable[P, T]) -> Callable[P, T]:
-    """Trace `function` with full-precision products, which accelerators do not default to.
-
-    Custom derivative rules are traced later than their callers, so each needs this too.
-    """
-
-    @functools.wraps(function)
-    def pinned(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"):
-            return function(*args, **kwargs)
-
-    return pinned
-
-
 def compiled(*static_argnames: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jax.jit` with full-precision products, which keeps a bounded number of programs."""
-    return lambda function: bounded_jit(precise(function), static_argnames)
+    """`jax.jit` under bregmi's own settings, which keeps a bounded number of programs."""
+    return lambda function: precise(bounded_jit(automatically_sharded(function), static_argnames))
 
 
 def epsilon(array: Array) -> float:
@@ -41,11 +28,13 @@ def tiny(array: Array) -> float:
     return float(jnp.finfo(array.dtype).tiny)
 
 
+@precise
 def common_dtype(*trees: Any) -> Any:
     leaves = jax.tree.leaves(trees)
     return jnp.result_type(*(x.dtype for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)))
 
 
+@precise
 def common_precision(tree: T) -> T:
     """`tree` with every floating-point leaf at the highest precision among them."""
     real = jnp.finfo(common_dtype(tree)).dtype

@@ -6,11 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bregmi.core.derivatives import no_derivative
 from bregmi.core.fusion import computed_once
 
 # Below this rate the distribution function is summed; from it on, the expansion is within 1e-5.
 _SUMMED_RATE = 16.0
 _SUMMED_TERMS = 42
+_NOT_PATHWISE = (
+    "a draw has no pathwise derivative in the probabilities of its components; differentiate "
+    "mutual_information or a posterior mean, or hold the weights with jax.lax.stop_gradient"
+)
 
 
 def unit_interval(bits: Array, dtype: Any) -> Array:
@@ -29,6 +34,8 @@ def normal_quantile(u: Array) -> Array:
 
 def categorical_quantile(u: Array, cumulative: Array) -> Array:
     """The index at quantile `u`, given cumulative weights; never one of weight zero."""
+    if len(cumulative) > 1:
+        cumulative = no_derivative(cumulative, _NOT_PATHWISE)
     level = jnp.minimum(u, 1 - jnp.finfo(u.dtype).eps) * cumulative[-1]
     if len(cumulative) <= 32:
         return (level[..., None] >= cumulative[:-1]).sum(-1)

@@ -6,6 +6,7 @@ from jax import Array
 
 from bregmi.core.numerics import epsilon
 from bregmi.core.pytree import Pytree, static
+from bregmi.core.settings import precise
 
 
 class Estimate(Pytree):
@@ -30,6 +31,7 @@ class Estimate(Pytree):
     num_samples: int = static(default=0)
 
     @property
+    @precise
     def resolved(self) -> Array:
         """False if the bounds are so far apart that they, not `value`, are the answer."""
         return self.upper - self.lower <= 0.04 * abs(self.value) + 4 * self.stderr

@@ -15,8 +15,9 @@ from jax import Array
 from bregmi.channels import GaussianChannel
 from bregmi.core import covariance
 from bregmi.core.factor import Factor, factorize
-from bregmi.core.numerics import adjoint, precise
+from bregmi.core.numerics import adjoint
 from bregmi.core.pytree import Pytree, assemble, static, unchecked_replace
+from bregmi.core.settings import precise
 from bregmi.inference import posterior
 from bregmi.inference.projection import Source, locations, project
 from bregmi.information import mutual_information

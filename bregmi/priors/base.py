@@ -104,6 +104,7 @@ class Prior(Pytree):
     def class_weights(self) -> Array:
         return self.sum_by_class(self.weights)
 
+    @compiled()
     def sum_by_class(self, values: Array) -> Array:
         """Sum (K, ...) over the components of each class."""
         if self.given_labels is None:

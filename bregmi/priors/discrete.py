@@ -7,8 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
-from bregmi.core.numerics import precise
 from bregmi.core.pytree import unchecked_replace
+from bregmi.core.settings import precise
 from bregmi.priors.base import Prior
 from bregmi.priors.tables import class_indices
 

@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks, covariance
 from bregmi.core.covariance import Covariances, LowRank
-from bregmi.core.numerics import common_dtype, precise
+from bregmi.core.numerics import common_dtype
 from bregmi.core.pytree import unchecked_replace
+from bregmi.core.settings import precise
 from bregmi.core.tiling import apply_own
 from bregmi.priors.base import Prior
 from bregmi.priors.fitting import fit_gaussians
@@ -93,6 +94,7 @@ class GaussianMixture(Prior):
         covs = covariance.push(self.covs, matrix)
         return unchecked_replace(self, means=self.means @ matrix.T, covs=covs)
 
+    @precise
     def circular(self) -> "GaussianMixture":
         """The same mixture with complex means, so that its draws are circular."""
         dtype = jnp.promote_types(self.means.dtype, jnp.complex64)

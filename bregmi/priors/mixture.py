@@ -10,10 +10,13 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from bregmi.core.derivatives import no_derivative
 from bregmi.core.numerics import common_dtype
 from bregmi.core.pytree import Pytree, static, unchecked_replace
 from bregmi.priors.base import Prior
 from bregmi.priors.normal_forms import normal_form
+
+_NOT_PATHWISE = "this distribution's draws are not differentiable in its parameters"
 
 
 class Mixture(Prior):
@@ -80,9 +83,8 @@ class Mixture(Prior):
 
     def sample_each(self, key: Array, draws: int) -> Array:
         keys, shape = jax.random.split(key, len(self._laws)), (draws, -1, self.dimension)
-        parts = [
-            law.sample(k, (draws,)).reshape(shape) for law, k in zip(self._laws, keys, strict=True)
-        ]
+        laws = [law if law.has_rsample else no_derivative(law, _NOT_PATHWISE) for law in self._laws]
+        parts = [law.sample(k, (draws,)).reshape(shape) for law, k in zip(laws, keys, strict=True)]
         return jnp.concatenate(parts, 1).swapaxes(0, 1).astype(common_dtype(self))
 
     def sample_components(self, key: Array, components: Array) -> Array:

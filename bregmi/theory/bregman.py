@@ -11,12 +11,14 @@ from jax.typing import ArrayLike
 from bregmi.core import checks
 from bregmi.core.draws import map_rows
 from bregmi.core.factor import factorize
-from bregmi.core.numerics import adjoint, common_dtype, compiled, precise, symmetric, tiny
+from bregmi.core.numerics import adjoint, common_dtype, compiled, symmetric, tiny
 from bregmi.core.pytree import as_argument
+from bregmi.core.settings import precise
 
 Generator = Callable[[Array], Array]
 
 
+@precise
 def as_pair(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
     """Two points of one shape and type."""
     x, y = checks.as_array("x", x), checks.as_array("y", y)

@@ -9,8 +9,9 @@ from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
-from bregmi.core.numerics import compiled, epsilon, precise
+from bregmi.core.numerics import compiled, epsilon
 from bregmi.core.pytree import as_argument
+from bregmi.core.settings import precise
 from bregmi.theory.bregman import Generator, as_pair, bregman_matrix
 
 _NEWTON_STEPS = 200

@@ -12,7 +12,8 @@ from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.draws import chunk_size, sum_over
 from bregmi.core.factor import factorize
-from bregmi.core.numerics import common_precision, compiled, epsilon, precise
+from bregmi.core.numerics import common_precision, compiled, epsilon
+from bregmi.core.settings import precise
 from bregmi.inference import mmse_matrix
 from bregmi.inference.families import Poisson, floor_rates
 from bregmi.inference.methods import METHODS
@@ -36,6 +37,7 @@ def bregman_generator(channel: Channel) -> Generator:
     return Partial(_gaussian_generator, precision, channel.phi)
 
 
+@precise
 def _poisson_generator(channel: PoissonChannel, x: Array) -> Array:
     checks.check_shape("x", x, channel.phi.shape[1:])
     return xlogy(x, channel.rates(x)[:, None])
