@@ -4,8 +4,14 @@ from bregmi import constraints
 from bregmi.binary import BinaryDesign, LogisticLink, Micromirrors, design_binary, design_masks
 from bregmi.channels import Channel, GaussianChannel, PoissonChannel, Simulation, simulate
 from bregmi.core.covariance import LowRank
-from bregmi.inference import Posterior, mmse_matrix, posterior
-from bregmi.information import Estimate, estimate, mutual_information
+from bregmi.inference import (
+    Estimate,
+    Posterior,
+    estimate,
+    mmse_matrix,
+    mutual_information,
+    posterior,
+)
 from bregmi.online import Experiment, OnlineSimulation, simulate_online
 from bregmi.optimize import Design, History, design
 from bregmi.priors import (

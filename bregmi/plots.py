@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from bregmi.channels import Channel
 from bregmi.core import checks
-from bregmi.information import Estimate
+from bregmi.inference import Estimate
 from bregmi.optimize import History
 
 __all__ = ["history", "information_curve", "rows", "tradeoff"]

@@ -9,7 +9,7 @@ from quadrature import CELL, COUNTS, OUTPUTS, float_gradient, in_float64
 from reference import assert_within, over_keys
 
 import bregmi as bm
-from bregmi.information import leave_one_out
+from bregmi.estimators import leave_one_out
 
 KEY = jax.random.key(0)
 SIZE, CLASSES = 256, 4

@@ -6,7 +6,7 @@ import pytest
 from reference import assert_within, over_keys
 
 import bregmi as bm
-from bregmi.information import mixtures
+from bregmi.estimators import mixtures
 
 
 def mixture(between, within, rank):
@@ -67,7 +67,7 @@ def test_class_controls_only_take_noise_away(monkeypatch):
         return gradients.mean(1), gradients.var(1)
 
     means, variances = moments()
-    monkeypatch.setattr(mixtures, "anchor_of", lambda *_: None)
+    monkeypatch.setattr(mixtures, "gaussian_control", lambda *_: None)
     plain_means, plain_variances = moments()
     for case in zip(means, plain_means, np.sqrt((variances + plain_variances) / 64), strict=True):
         assert_within(*case)

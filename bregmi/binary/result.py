@@ -8,7 +8,7 @@ from jax import Array
 from bregmi.channels import Channel
 from bregmi.core.atomic import atomic_write
 from bregmi.core.pytree import Pytree
-from bregmi.information import Estimate
+from bregmi.inference import Estimate
 
 
 class BinaryDesign(Pytree):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from sklearn.base import clone
 
-from bregmi.information import estimate
+from bregmi.inference import estimate
 from bregmi.sklearn.projection import InformationProjection
 
 _METHODS = {"designed": "information", "PCA": "pca", "random": "random"}

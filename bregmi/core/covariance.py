@@ -13,10 +13,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
-from bregmi.core.fusion import unbatched
 from bregmi.core.numerics import adjoint, diagonals, epsilon, symmetric
 from bregmi.core.pytree import Pytree
 from bregmi.core.settings import precise
+from bregmi.core.xla import unbatched
 
 _BLOCK_ENTRIES = 2**20
 

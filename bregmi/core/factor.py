@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.fusion import unbatched
 from bregmi.core.numerics import adjoint, compiled, diagonals, epsilon, symmetric
 from bregmi.core.settings import precise
+from bregmi.core.xla import unbatched
 
 _BLOCK = 16
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.derivatives import no_derivative
-from bregmi.core.fusion import computed_once
+from bregmi.core.xla import computed_once
 
 # Below this rate the distribution function is summed; from it on, the expansion is within 1e-5.
 _SUMMED_RATE = 16.0

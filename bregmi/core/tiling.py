@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.fusion import order_of
+from bregmi.core.xla import order_of
 
 # Up to this many entries, copying a matrix for each vector is quicker than sorting the vectors.
 _GATHERED_ENTRIES = 2**20

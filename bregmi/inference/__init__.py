@@ -1,6 +1,8 @@
-"""Posteriors, and the m-dimensional models they share with information."""
+"""The calls that users make, and the table that picks a conditioner and an estimator for them."""
 
-from bregmi.inference.conditioning import Posterior, posterior
+from bregmi.estimators.result import Estimate
+from bregmi.inference.information import estimate, mutual_information
 from bregmi.inference.mmse import mmse_matrix
+from bregmi.inference.posteriors import Posterior, posterior
 
-__all__ = ["Posterior", "mmse_matrix", "posterior"]
+__all__ = ["Estimate", "Posterior", "estimate", "mmse_matrix", "mutual_information", "posterior"]

@@ -5,14 +5,14 @@ Each runs as `run(channel, prior, target) -> Conditioner`, under `jit`.
 
 import functools
 
-from bregmi.inference.exact import gaussian_sources, poisson_atoms
-from bregmi.inference.importance import importance, prior_draws
-from bregmi.inference.interference import with_input_noise
-from bregmi.inference.laplace import laplace
-from bregmi.inference.nuts import nuts
+from bregmi.conditioners.gaussians import gaussian_sources, poisson_atoms
+from bregmi.conditioners.importance import importance, prior_draws
+from bregmi.conditioners.input_noise import with_input_noise
+from bregmi.conditioners.laplace import laplace
+from bregmi.conditioners.nuts import nuts
+from bregmi.conditioners.topics import has_topics, topics
 from bregmi.inference.sensor import has_draws, has_latents
 from bregmi.inference.support import Method, has_finite_rates, has_gaussian_output
-from bregmi.inference.topics import has_topics, topics
 
 METHODS = (
     Method("exact", has_gaussian_output, gaussian_sources),

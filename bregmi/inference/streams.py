@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bregmi.core.fusion import computed_once
 from bregmi.core.sampling import normal_quantile, unit_interval
+from bregmi.core.xla import computed_once
 
 _GOLDEN = np.uint32(0x9E3779B9)
 

@@ -13,14 +13,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import GaussianChannel
+from bregmi.conditioners.push import Source, locations, project
 from bregmi.core import covariance
 from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import adjoint
 from bregmi.core.pytree import Pytree, assemble, static, unchecked_replace
 from bregmi.core.settings import precise
-from bregmi.inference import posterior
-from bregmi.inference.projection import Source, locations, project
-from bregmi.information import mutual_information
+from bregmi.inference import mutual_information, posterior
 from bregmi.priors import GaussianMixture
 
 # Posterior draws of the target for each step's second term.

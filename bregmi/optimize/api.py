@@ -18,8 +18,8 @@ from bregmi.channels import Channel, PoissonChannel, check_problem
 from bregmi.core import checks
 from bregmi.core.draws import Plan, flat_mesh
 from bregmi.core.pytree import as_argument, unchecked_replace
+from bregmi.inference import Estimate
 from bregmi.inference.support import raise_if_nan
-from bregmi.information import Estimate
 from bregmi.optimize.ascent import BLOCK, Block, advance, start
 from bregmi.optimize.conclusion import ALL_TRIALS, USUAL_TRIALS, conclude
 from bregmi.optimize.problem import Problem, Target, as_target, with_phi

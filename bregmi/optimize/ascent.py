@@ -12,7 +12,7 @@ from jax import Array
 from bregmi.channels import PoissonChannel
 from bregmi.core.numerics import all_finite, compiled, norm, select, tiny, vmap_unless_one
 from bregmi.core.sampling import normal_quantile, uniforms
-from bregmi.information import Estimate
+from bregmi.inference import Estimate
 from bregmi.optimize.conclusion import trial
 from bregmi.optimize.problem import Problem
 from bregmi.optimize.result import History, Run

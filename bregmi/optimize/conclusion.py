@@ -8,8 +8,8 @@ from jax import Array
 
 from bregmi.core.numerics import compiled
 from bregmi.core.pytree import unchecked_replace
-from bregmi.information import Estimate
-from bregmi.information.result import standard_error
+from bregmi.estimators.result import standard_error
+from bregmi.inference import Estimate
 from bregmi.optimize.result import DIVERGED, FINISHED, UNSTABLE, Run
 
 # Some estimates of each candidate choose, and others report, free of that choice's luck.

@@ -12,10 +12,10 @@ from bregmi.channels import Channel
 from bregmi.core import checks
 from bregmi.core.draws import Plan
 from bregmi.core.pytree import Pytree, as_argument, static, unchecked_replace
+from bregmi.estimators.result import unbiased
+from bregmi.inference import Estimate
+from bregmi.inference.information import estimate_with
 from bregmi.inference.support import TARGETS
-from bregmi.information import Estimate
-from bregmi.information.api import estimate_with
-from bregmi.information.result import unbiased
 from bregmi.priors import Prior
 
 Target = str | Mapping[str, ArrayLike] | Callable[[Array, Channel], Array]

@@ -9,7 +9,7 @@ from jax import Array
 from bregmi.channels import Channel
 from bregmi.core import checks
 from bregmi.core.pytree import Pytree, unchecked_replace
-from bregmi.information import Estimate
+from bregmi.inference import Estimate
 
 # Files hold these numbers, so a new status takes the next one.
 FINISHED, PAUSED, UNSTABLE, DIVERGED, SATURATED = CODES = range(5)

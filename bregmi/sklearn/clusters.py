@@ -70,10 +70,10 @@ class Clusters:
             covs = np.stack([root.T @ root for root in roots]) + ridge * np.eye(d)  # type: ignore[assignment]
         # Checking covariances is slow, and these are sound.
         prior = unchecked_replace(GaussianMixture(weights, means, ridges, self.labels), covs=covs)
-        return with_room(prior, self.room)
+        return pad_components(prior, self.room)
 
 
-def with_room(prior: GaussianMixture, room: int) -> GaussianMixture:
+def pad_components(prior: GaussianMixture, room: int) -> GaussianMixture:
     """`prior` with `room` components, the added ones weightless, so its shapes follow no values."""
     host, count = jax.device_get(prior), len(prior.weights)
     chosen, dtype = np.minimum(np.arange(room), count - 1), host.weights.dtype

@@ -68,14 +68,14 @@ def ranges(X: Any) -> np.ndarray:
     return usable_scale(np.where((inner > 0) & (10 * inner < whole), inner, whole))
 
 
-class Frame(NamedTuple):
+class FeatureBasis(NamedTuple):
     """Each feature's unit, and for wide rows the orthonormal directions that are kept."""
 
     scale: np.ndarray
     basis: np.ndarray | None = None
 
     @classmethod
-    def of(cls, task: Task, scale: np.ndarray, nuisance: Any = None) -> "Frame":
+    def of(cls, task: Task, scale: np.ndarray, nuisance: Any = None) -> "FeatureBasis":
         """A frame that holds the main axes of signal and nuisance, and the classes' means."""
         if not _SPREADS[0] <= scale.min() <= scale.max() <= _SPREADS[1]:
             raise ValueError(

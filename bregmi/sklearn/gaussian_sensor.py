@@ -19,21 +19,23 @@ from bregmi.optimize.moments import (
     within_variance,
 )
 from bregmi.priors import GaussianMixture
-from bregmi.sklearn.clusters import Clusters, with_room
-from bregmi.sklearn.frame import Frame, ranges, typical_rows, variances
-from bregmi.sklearn.sensor import Sensor, Task
+from bregmi.sklearn.clusters import Clusters, pad_components
+from bregmi.sklearn.frame import FeatureBasis, ranges, typical_rows, variances
+from bregmi.sklearn.sensor import FittedProjection, Task
 
 # A noiseless instrument has no finite information, so it gets this share of the data's variance.
 _LEAST_NOISE = 1e-4
 _LEAST_RIDGE = 1e-5  # of the variance within classes; float32 would round less away
 
 
-def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: int) -> Sensor:
+def class_sensor(
+    task: Task, noise: float | None, ridge: float | None, mixture: int
+) -> FittedProjection:
     """Rows that keep the classes, and a mixture whose components are found in their output."""
     task = _tidied(task)
     assert task.classes is not None
     # An instrument's noise is the same in every direction; otherwise units must not matter.
-    frame = Frame.of(task, ranges(task.X) if noise is None else _spread(task.X))
+    frame = FeatureBasis.of(task, ranges(task.X) if noise is None else _spread(task.X))
     frame.check_room(mixture * task.num_classes, task.m)
     x = frame.coordinates(task.X)
     level = within_variance(x, task.classes)
@@ -57,16 +59,16 @@ def class_sensor(task: Task, noise: float | None, ridge: float | None, mixture: 
     prior = frame.prior_outside(clusters.prior(phi, max(ridge, _LEAST_RIDGE * level)), phi)
     phi = frame.rows_outside(whitened) / frame.scale if noise is None else frame.rows_outside(phi)
     phi = _signed(phi)
-    return Sensor(phi, GaussianChannel(phi, noise or _LEAST_NOISE), prior, task.X.mean(0))
+    return FittedProjection(phi, GaussianChannel(phi, noise or _LEAST_NOISE), prior, task.X.mean(0))
 
 
 def model_sensor(
     task: Task, noise: float | None, ridge: float | None, mixture: int, nuisance: Any, beta: float
-) -> Sensor:
+) -> FittedProjection:
     """Orthonormal rows from `design`, on mixtures fitted to the signal and to any nuisance."""
     task = _tidied(task)
     nuisance = None if nuisance is None else nuisance[typical_rows(nuisance)]
-    frame = Frame.of(task, _spread(task.X), nuisance)
+    frame = FeatureBasis.of(task, _spread(task.X), nuisance)
     frame.check_room(mixture * task.num_classes, task.m)
     x, unit = frame.coordinates(task.X), frame.scale[0] ** 2
     added = _LEAST_NOISE if noise is None else noise / unit
@@ -74,7 +76,7 @@ def model_sensor(
     def fit(rows: np.ndarray, classes: np.ndarray | None, room: int) -> GaussianMixture:
         options: dict[str, Any] = {"regularization": "auto" if ridge is None else ridge}
         fitted = GaussianMixture.fit(task.key, rows, classes, components=mixture, **options)
-        return with_room(fitted, room)
+        return pad_components(fitted, room)
 
     prior = fit(x, task.classes, mixture * task.num_classes)
     target, interference = {"signal" if task.classes is None else "class": 1.0}, None
@@ -93,7 +95,7 @@ def model_sensor(
         interference = shifted(frame.prior_outside(interference, phi), nuisance.mean(0))
     prior, phi = frame.prior_outside(prior, phi), _signed(frame.rows_outside(phi))
     channel = GaussianChannel(phi, added * unit, input_noise=interference)
-    return Sensor(phi, channel, prior, task.X.mean(0))
+    return FittedProjection(phi, channel, prior, task.X.mean(0))
 
 
 def shifted(prior: GaussianMixture, offset: np.ndarray) -> GaussianMixture:
@@ -118,7 +120,7 @@ def _signed(phi: np.ndarray) -> np.ndarray:
     return phi * np.sign(np.take_along_axis(phi, np.abs(phi).argmax(1)[:, None], 1))
 
 
-def _plain_rows(task: Task, frame: Frame, x: np.ndarray) -> np.ndarray:
+def _plain_rows(task: Task, frame: FeatureBasis, x: np.ndarray) -> np.ndarray:
     if task.method == "random":
         return frame.rows_inside(task.random_rows())
     return principal_axes(task.seed, x, task.m).T

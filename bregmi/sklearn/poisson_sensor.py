@@ -10,7 +10,7 @@ from bregmi.optimize import design
 from bregmi.optimize.moments import clearly_less, principal_axes
 from bregmi.priors import Discrete, GammaTopics, Prior
 from bregmi.priors.tables import as_table
-from bregmi.sklearn.sensor import Sensor, Task, check_entries
+from bregmi.sklearn.sensor import FittedProjection, Task, check_entries
 
 _DESIGN_ATOMS = 1024
 _DECODER_ATOMS = 16384
@@ -20,7 +20,9 @@ _NEIGHBOURS = 5
 _OVERLAP = 0.5  # squared standard deviations to those neighbours, in each measurement
 
 
-def photon_sensor(task: Task, photons: float | None, dark_current: float, known: bool) -> Sensor:
+def photon_sensor(
+    task: Task, photons: float | None, dark_current: float, known: bool
+) -> FittedProjection:
     """Transmissions within a photon budget, with the training rows as the prior's atoms."""
     totals = task.X.sum(1)
     if not totals.any():
@@ -44,7 +46,7 @@ def photon_sensor(task: Task, photons: float | None, dark_current: float, known:
             atoms = atoms * rng.gamma(_BRIGHTNESS_SHAPE, 1 / _BRIGHTNESS_SHAPE, (len(atoms), 1))
         phi = _design(task, 0.8 * phi + 0.2 * _random_rows(task), atoms, classes, dark_current)
     rates = light @ phi.T + dark_current
-    dimming = 1.0 if classes is None else _honest_dimming(task.seed, rates, classes, known)
+    dimming = 1.0 if classes is None else _calibrated_dimming(task.seed, rates, classes, known)
     prior: Prior
     if known:
         prior = _atoms(task, light, classes, slots)
@@ -55,7 +57,7 @@ def photon_sensor(task: Task, photons: float | None, dark_current: float, known:
         labels = shapes.given_labels, shapes.num_classes
         prior = GammaTopics(shapes.weights, shapes.atoms, *law, *labels)
     channel = PoissonChannel(phi, dark_current)
-    return Sensor(phi, channel, prior, np.zeros(phi.shape[1]), gain, dimming)
+    return FittedProjection(phi, channel, prior, np.zeros(phi.shape[1]), gain, dimming)
 
 
 def _atoms(task: Task, rows: np.ndarray, classes: np.ndarray | None, slots: int) -> Discrete:
@@ -107,7 +109,7 @@ def _design_dimming(rates: np.ndarray) -> float:
     return _OVERLAP * rates.shape[1] / max(reach, _OVERLAP * rates.shape[1])
 
 
-def _honest_dimming(seed: int, rates: np.ndarray, classes: np.ndarray, known: bool) -> float:
+def _calibrated_dimming(seed: int, rates: np.ndarray, classes: np.ndarray, known: bool) -> float:
     """The share of the counts at which rows are best classified by the other rows.
 
     Atoms are a sample of their class. Bright light singles out the nearest and is sure of it;

@@ -29,7 +29,7 @@ from bregmi.priors import GaussianMixture
 from bregmi.priors.tables import as_table
 from bregmi.sklearn.gaussian_sensor import class_sensor, model_sensor, shifted
 from bregmi.sklearn.poisson_sensor import photon_sensor
-from bregmi.sklearn.sensor import Sensor, Task, as_stored
+from bregmi.sklearn.sensor import FittedProjection, Task, as_stored
 
 __all__ = ["InformationProjection"]
 
@@ -210,7 +210,9 @@ class InformationProjection(
         """Read what `save` or `bregmi design` wrote."""
         content = storage.load(path, allow_rounding=True)
         try:
-            sensor = Sensor(**{name: content[name] for name in Sensor._fields if name in content})
+            sensor = FittedProjection(
+                **{name: content[name] for name in FittedProjection._fields if name in content}
+            )
             if isinstance(sensor.prior, GaussianMixture):
                 sensor = sensor._replace(prior=sensor.prior.replace(means=content["centred_means"]))
             estimator = cls(**content["params"])._adopt(sensor, content["classes"])
@@ -266,7 +268,7 @@ class InformationProjection(
             if self.method != "information" and getattr(self, name) != default:
                 warnings.warn(f"{name} has no effect with method={self.method!r}", stacklevel=3)
 
-    def _design(self, task: Task, nuisance: Any) -> Sensor:
+    def _design(self, task: Task, nuisance: Any) -> FittedProjection:
         if self.channel == "poisson":
             check_non_negative(task.X, "a Poisson channel")
             return photon_sensor(task, self.photons, self.dark_current, self.brightness == "known")
@@ -276,7 +278,7 @@ class InformationProjection(
             return class_sensor(task, self.noise, ridge, mixture)
         return model_sensor(task, self.noise, ridge, mixture, nuisance, self.beta)
 
-    def _adopt(self, sensor: Sensor, labels: np.ndarray | None) -> Self:
+    def _adopt(self, sensor: FittedProjection, labels: np.ndarray | None) -> Self:
         self.sensor_, self.classes_, self._n_features_out = sensor, labels, len(sensor.phi)
         self.components_, self.channel_, self.gain_ = sensor.phi, sensor.channel, sensor.gain
         self.prior_ = sensor.prior

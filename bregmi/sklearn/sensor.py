@@ -75,7 +75,7 @@ def _dimmed(y: np.ndarray, share: float) -> np.ndarray:
     return np.where(dimmed < _LEAST_MEAN, 0, dimmed)
 
 
-class Sensor(NamedTuple):
+class FittedProjection(NamedTuple):
     """A design and its decoder, in which a row x is the signal `gain` · (x − `origin`).
 
     `phi` and `origin` stay in float64, so that data far from zero loses nothing in float32.

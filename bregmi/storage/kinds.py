@@ -20,10 +20,10 @@ from bregmi.binary import BinaryDesign, LogisticLink, Micromirrors
 from bregmi.channels import GaussianChannel, PoissonChannel, Simulation
 from bregmi.core import checks
 from bregmi.core.covariance import LowRank
-from bregmi.inference.conditioning import Posterior, _Query
+from bregmi.inference import Estimate
 from bregmi.inference.methods import METHODS
+from bregmi.inference.posteriors import Posterior, _Query
 from bregmi.inference.support import choose_method
-from bregmi.information import Estimate
 from bregmi.online import Experiment, OnlineSimulation
 from bregmi.online.log import Log
 from bregmi.optimize.result import CODES, Checkpoint, Design, History, Run

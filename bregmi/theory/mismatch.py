@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bregmi.conditioners.push import Components, Source, locations
 from bregmi.core import checks, covariance
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.draws import Plan, average
@@ -14,7 +15,6 @@ from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import common_dtype, common_precision, compiled, diagonals, epsilon
 from bregmi.core.sampling import categorical_quantile, normal_quantile
 from bregmi.core.tiling import apply_own
-from bregmi.inference.projection import Components, Source, locations
 from bregmi.priors import Discrete, GaussianMixture, LogNormalMixture, Prior
 
 MAX_FEATURES = 1024

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel
+from bregmi.conditioners.base import Belief, Conditioner
+from bregmi.conditioners.importance import WeightedSamples, latent_shape
+from bregmi.conditioners.proposal import Decoder, Problem, decode_all, fit_modes
 from bregmi.core import checks
 from bregmi.core.factor import Factor, factorize
-from bregmi.core.fusion import inner
 from bregmi.core.numerics import epsilon, select, symmetric
 from bregmi.core.sampling import categorical_quantile, uniforms
-from bregmi.inference.belief import Belief, Conditioner
-from bregmi.inference.importance import Cloud, latent_shape
-from bregmi.inference.proposal import Decoder, Problem, decode_all, fit_modes
+from bregmi.core.xla import inner
 from bregmi.inference.sensor import Sensor, sensor_of
 from bregmi.priors import LogNormalMixture, Prior
 
@@ -91,7 +91,7 @@ def _find_modes(
     return jax.lax.while_loop(lambda s: ~s.converged.all() & (s.steps < _MAX_STEPS), step, first)
 
 
-class _Laplace(Cloud):
+class _Laplace(WeightedSamples):
     """Moments come from mirrored draws, except a log-normal mean, which has a formula."""
 
     def __init__(

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.fusion import log_sum, unfused
 from bregmi.core.numerics import epsilon, tiny
+from bregmi.core.xla import log_sum, unfused
+from bregmi.estimators.labels import LabelInformation
 from bregmi.inference.families import Family
-from bregmi.information.overlap import Overlap
 
 
-def contrasts(family: Family, overlap: Overlap, probs: Array, means: Array, own: Array) -> Array:
+def contrasts(
+    family: Family, estimator: LabelInformation, probs: Array, means: Array, own: Array
+) -> Array:
     """θ(μ̂_G) − θ(μ̂), (K, draws, m), from each component's probability and posterior mean."""
     origin = jnp.take_along_axis(means, own[None, :, None], 0, mode="clip")[0]
 
@@ -23,22 +25,30 @@ def contrasts(family: Family, overlap: Overlap, probs: Array, means: Array, own:
 
     parts = unfused(probs[..., None] * (means - origin)), unfused(probs[..., None] * means)
     overall = natural(*(part.sum(0) for part in parts))
-    if overlap.labels is None:
+    if estimator.labels is None:
         return natural(means - origin, means) - overall
-    mass = jnp.maximum(overlap.by_class(probs), tiny(probs))[..., None]
-    return natural(*(overlap.by_class(part) / mass for part in parts))[overlap.labels] - overall
+    mass = jnp.maximum(estimator.by_class(probs), tiny(probs))[..., None]
+    return natural(*(estimator.by_class(part) / mass for part in parts))[estimator.labels] - overall
 
 
-def leave_out_gap(overlap: Overlap, kept: Array, without: Array, own: Array, signal: bool) -> Array:
+def leave_out_gap(
+    estimator: LabelInformation, kept: Array, without: Array, own: Array, signal: bool
+) -> Array:
     """Upper less lower bound, from log-evidences (K, draws) with and `without` a draw's own latent.
 
     Keeping it overstates the evidence of the draw's own component. That bounds I(X;Y) from below
     and I(C;Y) from above, for any proposal, and leaving it out gives the other bounds.
     """
     is_own = jnp.arange(len(kept))[:, None] == own
-    joint = jnp.stack([kept, jnp.where(is_own, without, kept)]) + jnp.log(overlap.weights)[:, None]
+    joint = (
+        jnp.stack([kept, jnp.where(is_own, without, kept)]) + jnp.log(estimator.weights)[:, None]
+    )
     if not signal:
-        same = is_own if overlap.labels is None else overlap.labels[:, None] == overlap.labels[own]
+        same = (
+            is_own
+            if estimator.labels is None
+            else estimator.labels[:, None] == estimator.labels[own]
+        )
         joint = jnp.stack([jnp.where(same, joint, -jnp.inf), joint])
     scores = log_sum(joint.mT)
     scores = scores if signal else scores[0] - scores[1]

@@ -14,16 +14,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import GaussianChannel
+from bregmi.conditioners.push import Components, Source, project, roles
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan
 from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import diagonals, epsilon, select, symmetric
+from bregmi.estimators.atoms import atom_information
+from bregmi.estimators.labels import LabelInformation, Term
+from bregmi.estimators.mixtures import mixture_information
+from bregmi.estimators.result import Estimate, standard_error, unbiased
 from bregmi.inference.families import UnitGaussian
-from bregmi.inference.projection import Components, Source, project, roles
-from bregmi.information.atoms import atom_overlap
-from bregmi.information.mixtures import mixture_overlap
-from bregmi.information.overlap import Overlap, Term
-from bregmi.information.result import Estimate, standard_error, unbiased
 from bregmi.priors import Discrete
 
 Model = tuple[Components, Components]
@@ -72,7 +72,7 @@ def _lift_weak_signal(
 
     Weak information is linear in the signal's power, so the signal is amplified by `gain`. To
     third order it depends on the covariance alone, so against a noise mixture the signal becomes
-    one Gaussian, whose two overlaps can then be `paired` on the same draws.
+    one Gaussian, whose two mixture terms can then be `paired` on the same draws.
     """
     weights, means, covs = signal
     # Σ_b N_b⁻¹ bounds each term, and spares a pass over all pairs of components.
@@ -118,49 +118,53 @@ def _rule(model: Model, constants: Any, options: _Options) -> tuple[Array, Array
     output, to_model = jax.vjp(lambda s, n: _pairs(n, s) if by_class else _pairs(s, n), *model)
     factor = noise_factor if atoms and noises == 1 else factorize(output.covs)
     terms = []
-    # Both overlaps take the same control, or paired draws would not cancel.
-    anchored = signals * noises > 8
+    # Both mixture terms take the same control, or paired draws would not cancel.
+    controlled = signals * noises > 8
     if not by_class and not (atoms and noises == 1):
         terms.append(_log_determinants(signal, noise, factor, noise_factor))
     if noises > 1 and by_class:
         labels = jnp.repeat(jnp.arange(signals) if labels is None else labels, noises)
     if signals * noises > 1:
-        overlap = Overlap(output.weights, labels, num_classes or 0, noises if by_class else 1)
-        term = _overlap(key, plan, overlap, output, factor, anchored)
+        estimator = LabelInformation(
+            output.weights, labels, num_classes or 0, noises if by_class else 1
+        )
+        term = _label_information(key, plan, estimator, output, factor, controlled)
         terms.append(term._replace(gradient=to_model(term.gradient)))
     if noises > 1 and not by_class:
         # The noise alone is as hard to integrate but far cheaper, so it gets more draws.
         more = min(round((2 * signals) ** 0.5), 8)
         repeat = jnp.where(paired, more, 1)
-        overlap = Overlap(noise.weights, None, 0)
-        term = _overlap(key, plan.times(more), overlap, noise, noise_factor, anchored, repeat)
+        estimator = LabelInformation(noise.weights, None, 0)
+        term = _label_information(
+            key, plan.times(more), estimator, noise, noise_factor, controlled, repeat
+        )
         gradient = jax.tree.map(jnp.zeros_like, signal), jax.tree.map(jnp.negative, term.gradient)
-        terms.append(Term(-term.replicates, term.hidden_error, gradient))
+        terms.append(Term(-term.replicates, term.stderr_floor, gradient))
     if not terms:
         zero = 0 * factor.half_logdet[0]
         return zero, zero, jax.tree.map(jnp.zeros_like, model)
     total = jax.tree.map(lambda first, *rest: sum(rest, first), *terms)
     value = total.replicates.mean() + 0 * factor.half_logdet.sum()  # NaN if there is no density
-    hidden = total.hidden_error * jnp.where(paired, value, 1)
+    hidden = total.stderr_floor * jnp.where(paired, value, 1)
     stderr = standard_error(total.replicates, hidden) if signals * noises > 1 else 0 * value
     return value, stderr, total.gradient
 
 
-def _overlap(
+def _label_information(
     key: Array,
     plan: Plan,
-    overlap: Overlap,
+    estimator: LabelInformation,
     mixture: Components,
     factor: Factor,
-    anchored: bool,
+    controlled: bool,
     repeat: Array | None = None,
 ) -> Term:
     if len(mixture.covs) > 1:
-        return mixture_overlap(key, plan, overlap, mixture, factor, repeat, anchored)
+        return mixture_information(key, plan, estimator, mixture, factor, repeat, controlled)
     # Components that share a covariance are atoms in white noise.
     whitener = factor.whitener[0]
     means = mixture.means @ whitener.T
-    term = atom_overlap(key, plan, UnitGaussian, overlap, means, repeat)
+    term = atom_information(key, plan, UnitGaussian, estimator, means, repeat)
     weights_gradient, means_gradient = term.gradient
     # Information is unchanged by a linear map of y, which ties this slope to that in the means.
     cov_gradient = -whitener.T @ symmetric(means.T @ means_gradient) @ whitener / 2

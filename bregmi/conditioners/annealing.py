@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.fusion import unfused
-from bregmi.inference.proposal import Problem
+from bregmi.conditioners.proposal import Problem
+from bregmi.core.xla import unfused
 from bregmi.inference.streams import Stream
 
 _STEP = 0.9  # in units of the narrowest posterior spread at the mode

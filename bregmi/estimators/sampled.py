@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel
+from bregmi.conditioners.topics import has_topics
 from bregmi.core.derivatives import closed_form, no_derivative
 from bregmi.core.draws import Plan, sum_over
 from bregmi.core.numerics import in_whole_batch, select
+from bregmi.estimators.input_noise import with_input_noise
+from bregmi.estimators.labels import LabelInformation
+from bregmi.estimators.laplace import has_latent_rates, laplace_information
+from bregmi.estimators.result import Estimate, standard_error
+from bregmi.estimators.rounds import ADAPTED, ANNEALED, SHARED, Setting, one_round
+from bregmi.estimators.topics import topic_information
 from bregmi.inference.sensor import has_draws, has_latents, sensor_of
 from bregmi.inference.streams import Stream
 from bregmi.inference.support import Method
-from bregmi.inference.topics import has_topics
-from bregmi.information.interference import with_input_noise
-from bregmi.information.laplace import has_latent_rates, laplace_information
-from bregmi.information.overlap import Overlap
-from bregmi.information.result import Estimate, standard_error
-from bregmi.information.rounds import ADAPTED, ANNEALED, SHARED, Setting, one_round
-from bregmi.information.topics import topic_information
 from bregmi.priors import Prior
 
 _ATOMS = 2048
@@ -86,9 +86,9 @@ def _particle_rule(model: Any, constants: Any, options: _Options) -> tuple[Array
     if len(levels) > 1:
         steps = min(max(plan.num_samples // 4, _LEAST_STEPS), _MOST_STEPS)
         annealed = min(max(-(-_LEAST_ANNEALED // rounds), draws // _ANNEALED_SHARE, 1), draws)
-    overlap, stream = Overlap(weights, labels, num_classes), Stream.of(key)
+    estimator, stream = LabelInformation(weights, labels, num_classes), Stream.of(key)
     setting = Setting(
-        overlap, sensor, floats, source, latents, unseen, signal, atoms, steps, annealed
+        estimator, sensor, floats, source, latents, unseen, signal, atoms, steps, annealed
     )
 
     def run(level: Any) -> tuple[Array, Any]:

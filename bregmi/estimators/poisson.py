@@ -10,10 +10,10 @@ from bregmi.channels import PoissonChannel
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan
 from bregmi.core.numerics import epsilon
+from bregmi.estimators.atoms import atom_information
+from bregmi.estimators.labels import LabelInformation
+from bregmi.estimators.result import Estimate, standard_error, unbiased
 from bregmi.inference.families import Poisson, floor_rates
-from bregmi.information.atoms import atom_overlap
-from bregmi.information.overlap import Overlap
-from bregmi.information.result import Estimate, standard_error, unbiased
 from bregmi.priors import Discrete
 
 
@@ -56,6 +56,6 @@ def atom_rule(
 ) -> tuple[Array, Array, Any]:
     """Information and standard error for (weights, rates), (key, labels), (plan, num_classes)."""
     (weights, rates), (key, labels), (plan, num_classes) = model, constants, options
-    overlap = Overlap(weights, labels, num_classes)
-    term = atom_overlap(key, plan, Poisson, overlap, floor_rates(rates))
-    return term.replicates.mean(), standard_error(term.replicates, term.hidden_error), term.gradient
+    estimator = LabelInformation(weights, labels, num_classes)
+    term = atom_information(key, plan, Poisson, estimator, floor_rates(rates))
+    return term.replicates.mean(), standard_error(term.replicates, term.stderr_floor), term.gradient

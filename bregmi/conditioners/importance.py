@@ -6,11 +6,17 @@ import numpy as np
 from jax import Array
 
 from bregmi.channels import Channel
+from bregmi.conditioners.annealing import anneal
+from bregmi.conditioners.base import Belief, Conditioner
+from bregmi.conditioners.proposal import (
+    Problem,
+    decode_all,
+    fit_modes,
+    mirrored_pairs,
+    typical_lift,
+)
 from bregmi.core.numerics import in_whole_batch, select
 from bregmi.core.sampling import categorical_quantile, uniforms
-from bregmi.inference.annealing import anneal
-from bregmi.inference.belief import Belief, Conditioner
-from bregmi.inference.proposal import Problem, decode_all, fit_modes, mirrored_pairs, typical_lift
 from bregmi.inference.sensor import sensor_of
 from bregmi.inference.streams import Stream
 from bregmi.priors import Prior
@@ -19,7 +25,7 @@ _LEAST_ESS = 20
 _CHAINS, _STEPS = 64, 256
 
 
-class Cloud(Belief):
+class WeightedSamples(Belief):
     """Signals `x` (K, S, n) whose `log_weights` (K, S), plus `shift`, average to the evidences."""
 
     def __init__(
@@ -101,7 +107,7 @@ def importance(channel: Channel, prior: Prior, target: str, anneals: bool = Fals
             x, log_weights, ess = jax.lax.cond(in_whole_batch(~collapsed), lambda: kept, annealed)
             extra["annealed"] = collapsed
         shift = sensor.log_peak(y) + frame.log_jacobian
-        return Cloud(prior, x, log_weights + poison, shift, ess=ess, **extra)
+        return WeightedSamples(prior, x, log_weights + poison, shift, ess=ess, **extra)
 
     # Beyond the size of a cache, a chunk only makes more observations wait for the slowest.
     return condition, max(16 * quartets * size, 2**22 if anneals else 0)
@@ -117,7 +123,7 @@ def prior_draws(channel: Channel, prior: Prior, target: str) -> Conditioner:
         poison = jnp.where(sensor.is_possible(x), 0, jnp.nan)
         log_likelihoods = sensor.log_likelihood(frame(y), sensor.means(x))
         ess = effective_size(prior, log_likelihoods)
-        return Cloud(
+        return WeightedSamples(
             prior, x, log_likelihoods + poison, sensor.log_peak(y) + frame.log_jacobian, ess=ess
         )
 

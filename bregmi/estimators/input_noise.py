@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import GaussianChannel
+from bregmi.conditioners.input_noise import in_measurements, needs_joint
 from bregmi.core.draws import Plan
 from bregmi.core.pytree import unchecked_replace
-from bregmi.inference.interference import in_measurements, needs_joint
-from bregmi.information.gaussian import gaussian_information
-from bregmi.information.result import Estimate
+from bregmi.estimators.gaussian import gaussian_information
+from bregmi.estimators.result import Estimate
 from bregmi.priors import Prior
 
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel, PoissonChannel
-from bregmi.core.fusion import computed_once, inner, log_sum
+from bregmi.conditioners.base import Belief, Conditioner
 from bregmi.core.numerics import in_whole_batch, log1p_minus, tiny
 from bregmi.core.sampling import categorical_quantile, uniforms
-from bregmi.inference.belief import Belief, Conditioner
+from bregmi.core.xla import computed_once, inner, log_sum
 from bregmi.inference.families import floor_rates, poisson_log_likelihood
 from bregmi.inference.sensor import Sensor
 from bregmi.priors import GammaTopics, Prior
@@ -35,7 +35,7 @@ def _log_density(shape: Array, g: Array) -> Array:
     return poisson_log_likelihood(shape + 1, g) + jnp.log(shape / g) + jnp.log1p(shape)
 
 
-class Lengths:
+class GammaScalePosterior:
     """The posterior of g for each component given one y, on nodes (K, Q) about its peak.
 
     Log-likelihoods and evidences leave out the likelihood's peak. With no dark current the model
@@ -107,7 +107,7 @@ def _peak(light: Array, dark: Array, shape: Array, y: Array, is_conjugate: Array
 
 
 class _Topics(Belief):
-    def __init__(self, prior: GammaTopics, log_weights: Array, given: Lengths) -> None:
+    def __init__(self, prior: GammaTopics, log_weights: Array, given: GammaScalePosterior) -> None:
         self.profiles, self.given, self.lengths = prior.scaled_profiles, given, given.mean
         conjugate = given.prior_at_peak - _log_density(given.shape, given.peak * given.rate)
         change = jnp.where(given.is_conjugate, conjugate, given.log_mean_change)
@@ -149,7 +149,9 @@ def topics(channel: PoissonChannel, prior: GammaTopics, target: str) -> Conditio
     log_weights = jnp.log(prior.weights / prior.weights.sum()) + jnp.where(valid, 0, jnp.nan)
 
     def condition(_key: Array, y: Array) -> Belief:
-        belief = _Topics(prior, log_weights, Lengths(light, dark, shape, y, _POSTERIOR_NODES))
+        belief = _Topics(
+            prior, log_weights, GammaScalePosterior(light, dark, shape, y, _POSTERIOR_NODES)
+        )
         possible = (prior.weights > 0) & ((exact_light + dark > 0) | (y == 0)).all(-1)
         peak = poisson_log_likelihood(y, y).sum() + jnp.where(possible.any(), 0, -jnp.inf)
         belief.log_evidence = jax.nn.logsumexp(belief.log_joint) + peak

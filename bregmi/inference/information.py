@@ -8,9 +8,9 @@ from bregmi.core import checks
 from bregmi.core.draws import Plan, flat_mesh
 from bregmi.core.numerics import common_precision, compiled
 from bregmi.core.pytree import unchecked_replace
+from bregmi.estimators.methods import METHODS
+from bregmi.estimators.result import Estimate
 from bregmi.inference.support import Method, choose_method, raise_if_nan
-from bregmi.information.methods import METHODS
-from bregmi.information.result import Estimate
 from bregmi.priors import Prior
 
 _REPLICATES = 32

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.factor import Factor, factorize
-from bregmi.core.fusion import inner
 from bregmi.core.numerics import diagonals, epsilon, select
+from bregmi.core.xla import inner
 from bregmi.inference.sensor import Sensor
 from bregmi.inference.streams import Stream
 

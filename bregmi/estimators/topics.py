@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import PoissonChannel
+from bregmi.conditioners.topics import GammaScalePosterior, topic_model
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
-from bregmi.core.fusion import inner
 from bregmi.core.numerics import tiny
+from bregmi.core.xla import inner
+from bregmi.estimators.atoms import draw_measurements
+from bregmi.estimators.components import contrasts, weak_contrast_gain
+from bregmi.estimators.labels import LabelInformation, ratio_divergence
+from bregmi.estimators.result import Estimate, standard_error, unbiased
 from bregmi.inference.families import Poisson, floor_rates
-from bregmi.inference.topics import Lengths, topic_model
-from bregmi.information.atoms import draw_measurements
-from bregmi.information.components import contrasts, weak_contrast_gain
-from bregmi.information.overlap import Overlap, ratio_divergence
-from bregmi.information.result import Estimate, standard_error, unbiased
 from bregmi.priors import GammaTopics
 from bregmi.priors.gamma import gamma_quantile
 
@@ -43,26 +43,28 @@ def topic_information(
 def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array, Any]:
     weights, light, dark, shape = model
     (key, labels), (plan, num_classes, signal) = constants, options
-    overlap, light = Overlap(weights, labels, num_classes), floor_rates(light)
+    estimator, light = LabelInformation(weights, labels, num_classes), floor_rates(light)
     (count, m), length_at = light.shape, gamma_quantile(shape)
 
     def summarise(y: Array) -> tuple[Array, ...]:
-        given = Lengths(light, dark, shape, y, _NODES)
+        given = GammaScalePosterior(light, dark, shape, y, _NODES)
         scores = given.offsets + (jnp.log(given.peak) - jax.lax.digamma(shape))[:, None]
         summary = given.log_evidence, given.mean, inner(given.probs, scores)
         return summary + (_within(given, scores) if signal else ())
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
-        own = overlap.pick(u[0])
+        own = estimator.pick(u[0])
         rates = light[own] * length_at(own, u[1])[:, None] + dark
         y, ratio = draw_measurements(Poisson, u[2:], jnp.maximum(rates, 1e-30).T)
         evidence, mean, score, *within = jax.vmap(summarise, 1, 1)(y)
-        weighed = overlap.weigh(evidence, own, weight * ratio)
-        shares = weighed.probs * weighed.importance
+        posterior = estimator.weigh(evidence, own, weight * ratio)
+        shares = posterior.probs * posterior.importance
         slopes = contrasts(
-            Poisson, overlap, weighed.probs, light[:, None] * mean[..., None] + dark, own
+            Poisson, estimator, posterior.probs, light[:, None] * mean[..., None] + dark, own
         )
-        gained = jnp.log(jnp.maximum(weighed.class_probs / overlap.class_weights[:, None], tiny(y)))
+        gained = jnp.log(
+            jnp.maximum(posterior.class_probs / estimator.class_weights[:, None], tiny(y))
+        )
         gained = gained if labels is None else gained[labels]
         terms: tuple[Array, ...]
         terms = jnp.zeros_like(score), score * gained, slopes * mean[..., None], slopes
@@ -70,24 +72,24 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
             terms = tuple(a + b for a, b in zip(terms, within, strict=True))
         gain, tilt, by_light, by_dark = terms
         sums = (
-            weighed.weights_gradient + inner(shares, gain) / overlap.weights,
+            posterior.weights_gradient + inner(shares, gain) / estimator.weights,
             inner(by_light, shares[..., None], 1),
             inner(by_dark, shares[..., None], 1).sum(0),
             inner(shares, tilt),
             inner(shares, score),
         )
-        return jnp.concatenate([weighed.series, inner(shares, gain, 0)[None]]), sums
+        return jnp.concatenate([posterior.series, inner(shares, gain, 0)[None]]), sums
 
     width = count * (m * _NODES // 4 + _NODES)
     series, sums = average(integrand, key, plan, dimension=m + 2, width=width, dtype=light.dtype)
-    term = overlap.term(series[:2], plan.num_samples, None)
+    term = estimator.term(series[:2], plan.num_samples, None)
     replicates = term.replicates + series[2]
     # The shape's score has mean zero, so each component's information serves as its baseline.
     gradient = (*sums[:3], sums[3] - sums[4] * sums[0])
-    return replicates.mean(), standard_error(replicates, term.hidden_error), gradient
+    return replicates.mean(), standard_error(replicates, term.stderr_floor), gradient
 
 
-def _within(given: Lengths, scores: Array) -> tuple[Array, ...]:
+def _within(given: GammaScalePosterior, scores: Array) -> tuple[Array, ...]:
     """What y says about g in each component, and its slopes in shape, light and dark."""
     logs = given.changes - given.log_mean_change[:, None]
     # Where the nodes also cover the prior, a second-order form keeps small information exact.

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.fusion import inner, log_sum, unfused
+from bregmi.conditioners.annealing import anneal_both_ways
+from bregmi.conditioners.proposal import Problem, decode_all, fit_modes, mirrored_pairs
 from bregmi.core.numerics import tiny
-from bregmi.inference.annealing import anneal_both_ways
-from bregmi.inference.proposal import Problem, decode_all, fit_modes, mirrored_pairs
+from bregmi.core.xla import inner, log_sum, unfused
+from bregmi.estimators.labels import ratio_divergence
 from bregmi.inference.sensor import Sensor
 from bregmi.inference.streams import Stream
-from bregmi.information.overlap import ratio_divergence
 
 
 class Summary(NamedTuple):

@@ -10,23 +10,26 @@ import jax
 import jax.numpy as jnp
 
 from bregmi.core.tiling import tile_layout
-from bregmi.information.overlap import Overlap, Term
+from bregmi.estimators.labels import LabelInformation, Term
 
 
 def in_tiles(
-    estimate: Callable[[Overlap, Any], Term], overlap: Overlap, components: Any, features: int
+    estimate: Callable[[LabelInformation, Any], Term],
+    estimator: LabelInformation,
+    components: Any,
+    features: int,
 ) -> Term:
-    """`estimate(overlap, components)` on the same mixture, tiled and padded with empty components.
+    """`estimate(estimator, components)` on the same mixture, in tiles that are padded to be full.
 
     Larger tiles share their `features` for each draw more widely, but need more padding.
     """
-    labels, count, classes = overlap.labels, len(overlap.weights), overlap.num_classes
+    labels, count, classes = estimator.labels, len(estimator.weights), estimator.num_classes
     typical = count / max(classes, 1)
     tile = int(min((typical * features) ** 0.5, typical / 2))
-    if labels is None or tile < 2 * overlap.tile:
-        return estimate(overlap, components)
+    if labels is None or tile < 2 * estimator.tile:
+        return estimate(estimator, components)
     sources, is_padding, places = tile_layout(labels, classes, tile)
-    weights = jnp.where(is_padding, 0, overlap.weights[sources])
-    tiled = Overlap(weights, labels[sources], classes, tile)
+    weights = jnp.where(is_padding, 0, estimator.weights[sources])
+    tiled = LabelInformation(weights, labels[sources], classes, tile)
     term = estimate(tiled, jax.tree.map(lambda leaf: leaf[sources], components))
     return term._replace(gradient=jax.tree.map(lambda slopes: slopes[places], term.gradient))

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel
-from bregmi.inference.belief import Belief, Conditioner
-from bregmi.inference.importance import Cloud, importance, latent_shape
-from bregmi.inference.laplace import model
-from bregmi.inference.proposal import decode_all
+from bregmi.conditioners.base import Belief, Conditioner
+from bregmi.conditioners.importance import WeightedSamples, importance, latent_shape
+from bregmi.conditioners.laplace import model
+from bregmi.conditioners.proposal import decode_all
 from bregmi.inference.sensor import sensor_of
 from bregmi.priors import Prior
 
@@ -34,6 +34,6 @@ def nuts(channel: Channel, prior: Prior, target: str) -> Conditioner:
         logs = jnp.log(weighed.component_probs / jnp.where(prior.weights > 0, prior.weights, 1))
         divergences = chain.get_extra_fields()["diverging"].sum()
         logs = jnp.broadcast_to(logs[:, None], x.shape[:2])
-        return Cloud(prior, x, logs, weighed.log_evidence, divergences=divergences)
+        return WeightedSamples(prior, x, logs, weighed.log_evidence, divergences=divergences)
 
     return condition, width + _DRAWS * shape[0] * (shape[1] + prior.dimension)

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel, PoissonChannel
+from bregmi.conditioners.importance import latent_shape
+from bregmi.conditioners.laplace import laplace
 from bregmi.core.derivatives import closed_form, no_derivative
 from bregmi.core.draws import Plan, average
 from bregmi.core.numerics import tiny
 from bregmi.core.pytree import unchecked_replace
 from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_quantile
-from bregmi.inference.importance import latent_shape
-from bregmi.inference.laplace import laplace
+from bregmi.estimators.result import Estimate, standard_error, unbiased
 from bregmi.inference.sensor import has_latents, sensor_of
-from bregmi.information.result import Estimate, standard_error, unbiased
 from bregmi.priors import Prior
 
 

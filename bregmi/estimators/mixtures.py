@@ -18,47 +18,47 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bregmi.conditioners.push import Components
 from bregmi.core.draws import Plan, average
 from bregmi.core.factor import Factor
-from bregmi.core.fusion import unfused
 from bregmi.core.numerics import diagonals, epsilon, tiny
 from bregmi.core.sampling import normal_quantile
 from bregmi.core.tiling import apply_own
-from bregmi.inference.projection import Components
-from bregmi.information.anchor import Anchor, anchor_of
-from bregmi.information.bases import Expansion, Quadratic, Whitened, about
-from bregmi.information.overlap import Overlap, Term, Weighed, can_expand
-from bregmi.information.tiles import in_tiles
+from bregmi.core.xla import unfused
+from bregmi.estimators.control_variates import GaussianControlVariate, gaussian_control
+from bregmi.estimators.labels import LabelInformation, Responsibilities, Term, can_expand
+from bregmi.estimators.mixture_scores import Expansion, Quadratic, Whitened, about
+from bregmi.estimators.tiles import in_tiles
 
 # The share of each covariance's slope that is transposed, which gives the least variance.
 _TRANSPOSED = 0.15
 
 
-def mixture_overlap(
+def mixture_information(
     key: Array,
     plan: Plan,
-    overlap: Overlap,
+    estimator: LabelInformation,
     mixture: Components,
     factor: Factor,
     repeat: Array | None,
-    anchored: bool,
+    controlled: bool,
 ) -> Term:
     """I(G; Y) for a mixture whose covariances have this factor."""
     count, m = mixture.means.shape
-    expands = count > max(m, 8) * (1 if overlap.labels is None else overlap.num_classes)
-    estimate = functools.partial(_tiled_overlap, key, plan, repeat, anchored, expands)
+    expands = count > max(m, 8) * (1 if estimator.labels is None else estimator.num_classes)
+    estimate = functools.partial(_tiled_information, key, plan, repeat, controlled, expands)
     if not expands:
-        return estimate(overlap, (mixture, factor))
-    return in_tiles(estimate, overlap, (mixture, factor), m * m)
+        return estimate(estimator, (mixture, factor))
+    return in_tiles(estimate, estimator, (mixture, factor), m * m)
 
 
-def _tiled_overlap(
+def _tiled_information(
     key: Array,
     plan: Plan,
     repeat: Array | None,
-    anchored: bool,
+    controlled: bool,
     expands: bool,
-    overlap: Overlap,
+    estimator: LabelInformation,
     components: tuple[Components, Factor],
 ) -> Term:
     mixture, factor = components
@@ -66,12 +66,12 @@ def _tiled_overlap(
     count, m = means.shape
     precision = factor.precision
     slopes = about(means, precision)
-    anchor = anchor_of(overlap, mixture, factor) if anchored else None
+    control = gaussian_control(estimator, mixture, factor) if controlled else None
 
     def moments(expand: Callable[..., Expansion], y: Array, own: Array, weight: Array) -> Any:
-        expansion = expand(overlap, means, factor, slopes, y)
-        weighed = overlap.weigh(expansion.log_likelihoods, own, weight)
-        return weighed.with_gradient(_moments(expansion, weighed, overlap, y, anchor))
+        expansion = expand(estimator, means, factor, slopes, y)
+        posterior = estimator.weigh(expansion.log_likelihoods, own, weight)
+        return posterior.with_gradient(_moments(expansion, posterior, estimator, y, control))
 
     kernel, width = functools.partial(moments, Whitened), count * (m + 1)
     if expands:
@@ -79,10 +79,10 @@ def _tiled_overlap(
         size = (reach[:, None] * jnp.abs(precision) * reach[..., None]).sum((1, 2)).max()
         fast = functools.partial(moments, Quadratic)
         kernel = functools.partial(jax.lax.cond, can_expand(size), fast, kernel)
-        width = max(count, len(overlap.as_tiles(means)) * m * m, width // 16)
+        width = max(count, len(estimator.as_tiles(means)) * m * m, width // 16)
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
-        own, normals = overlap.pick(u[0]), normal_quantile(u[1:])
+        own, normals = estimator.pick(u[0]), normal_quantile(u[1:])
         y = (means[own] + apply_own(factor.root, own, normals.T)).T
         return kernel(jnp.concatenate([y, jnp.ones_like(u[:1])]), own, weight)
 
@@ -97,28 +97,32 @@ def _tiled_overlap(
     )
     covs_slope = -(_TRANSPOSED * cross[:, :-1] + (1 - _TRANSPOSED) * cross[:, :-1].mT) / 2
     gradient = Components(weights_gradient, -cross[:, -1], covs_slope)
-    if anchor is not None:
-        gradient = anchor.restore(gradient, controls, overlap, means, precision)
-    return overlap.term(series, plan.num_samples, gradient)
+    if control is not None:
+        gradient = control.restore(gradient, controls, estimator, means, precision)
+    return estimator.term(series, plan.num_samples, gradient)
 
 
 def _moments(
-    expansion: Expansion, weighed: Weighed, overlap: Overlap, y: Array, anchor: Anchor | None
+    expansion: Expansion,
+    posterior: Responsibilities,
+    estimator: LabelInformation,
+    y: Array,
+    control: GaussianControlVariate | None,
 ) -> tuple[Array, Any]:
-    """Σ_draws r_k (−s_k, 1) (s − s_G)ᵀ with the anchor's share taken out, and its other sums."""
-    probs, importance = weighed.probs, weighed.importance
+    """Σ_draws r_k (−s_k, 1) (s − s_G)ᵀ with the fitted Gaussian's share taken out, and its other sums."""
+    probs, importance = posterior.probs, posterior.importance
     sums = expansion.scores(probs)
     score, class_scores = sums.sum(0), None
     own: Array | float
-    if overlap.labels is None:
+    if estimator.labels is None:
         # A draw whose component is certain adds nothing but rounding error.
         counts, contrasts, own = probs.max(0) < 1 - 4 * epsilon(probs), sums, 1.0
-        importance *= counts if anchor is None else counts | (anchor.share > 0)
+        importance *= counts if control is None else counts | (control.share > 0)
     else:
-        class_scores = sums / jnp.maximum(weighed.class_probs, tiny(sums))[:, None]
+        class_scores = sums / jnp.maximum(posterior.class_probs, tiny(sums))[:, None]
         contrasts, own = score - class_scores, 0.0
     controls = None
-    if anchor is not None:
-        controls = anchor.controls(y, weighed, score, class_scores)
-        contrasts, own = contrasts + anchor.share * (anchor.slope @ y), own - anchor.share
+    if control is not None:
+        controls = control.controls(y, posterior, score, class_scores)
+        contrasts, own = contrasts + control.share * (control.slope @ y), own - control.share
     return expansion.cross(unfused(probs * importance), unfused(contrasts), own), controls

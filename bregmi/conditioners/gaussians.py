@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import GaussianChannel, PoissonChannel
+from bregmi.conditioners.base import Belief, Conditioner
+from bregmi.conditioners.push import Source, locations, project, roles
 from bregmi.core import covariance
 from bregmi.core.draws import map_rows
 from bregmi.core.factor import factorize
-from bregmi.core.fusion import unfused
 from bregmi.core.numerics import adjoint, diagonals, epsilon, in_whole_batch
 from bregmi.core.sampling import categorical_quantile, uniforms
-from bregmi.inference.belief import Belief, Conditioner
+from bregmi.core.xla import unfused
 from bregmi.inference.families import Poisson, floor_rates, poisson_log_likelihood
-from bregmi.inference.projection import Source, locations, project, roles
 from bregmi.priors import Discrete, GaussianMixture
 
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import GaussianChannel
+from bregmi.conditioners.push import Source, project, roles
 from bregmi.core.draws import Plan
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import tiny
-from bregmi.inference.projection import Source, project, roles
+from bregmi.estimators.result import Estimate
 from bregmi.inference.support import Method, has_gaussian_output
-from bregmi.information.result import Estimate
 
 
 def gu_goodman_information(

@@ -17,16 +17,16 @@ import numpy as np
 from jax import Array
 
 from bregmi.channels import Channel, GaussianChannel, PoissonChannel
+from bregmi.conditioners.push import project
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import tiny
 from bregmi.core.sampling import categorical_quantile
+from bregmi.estimators.batches import CountedBatch, GaussianBatch, defensive_mixture
+from bregmi.estimators.result import Estimate, standard_error
 from bregmi.inference.families import floor_rates
-from bregmi.inference.projection import project
 from bregmi.inference.support import Method, has_finite_rates
-from bregmi.information.batches import CountedBatch, GaussianBatch, evened
-from bregmi.information.result import Estimate, standard_error
 from bregmi.priors import Discrete, Prior
 
 # The posterior's share of the decoder. At 0 the gradient would vanish, and at 1 a single stray
@@ -133,7 +133,7 @@ def _over_draws(
     integrand: Callable, key: Array, plan: Plan, weights: Array, batch: Batch, copies: int
 ) -> tuple[Array, Any]:
     """`average` of `integrand(own, u, weight)`, which multiplies in the weight of `own` itself."""
-    proposal = evened(weights)
+    proposal = defensive_mixture(weights)
     cumulative = jnp.cumsum(proposal)
 
     def picked(u: Array, weight: Array) -> tuple[Array, Any]:

@@ -16,7 +16,7 @@ from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_
 from bregmi.inference.families import Poisson
 
 
-def evened(weights: Array) -> Array:
+def defensive_mixture(weights: Array) -> Array:
     """Constant probabilities to draw with, close to `weights` but never zero."""
     return jax.lax.stop_gradient(0.95 * weights + 0.05 / len(weights))
 
@@ -64,7 +64,7 @@ class GaussianBatch(NamedTuple):
             overlaps = (atoms[0].conj() @ white).real - _squared_norm(atoms[0], -1)[:, None] / 2
             return self.power * overlaps, 1.0
 
-        proposal = evened(self.noise_weights)
+        proposal = defensive_mixture(self.noise_weights)
         picked = categorical_quantile(u[0], jnp.cumsum(proposal))
         noises = self.noise_means[..., None] + self.noise.root @ normals
         y = self.means[own].T + jnp.take_along_axis(noises, picked[None, None], 0)[0]

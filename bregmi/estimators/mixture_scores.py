@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from bregmi.core.factor import Factor
-from bregmi.core.fusion import unfused
-from bregmi.information.overlap import Overlap
+from bregmi.core.xla import unfused
+from bregmi.estimators.labels import LabelInformation
 
 
 class Expansion(Protocol):
@@ -41,21 +41,23 @@ class Whitened:
     """Each component by itself: right at any separation, and cheaper for few components."""
 
     def __init__(
-        self, overlap: Overlap, means: Array, factor: Factor, slopes: Array, y: Array
+        self, estimator: LabelInformation, means: Array, factor: Factor, slopes: Array, y: Array
     ) -> None:
         def each(maps: Array) -> Array:
             return (maps.reshape(-1, len(y)) @ y).reshape(len(maps), -1, y.shape[1])
 
-        self.overlap, self.basis = overlap, each(_with_one(slopes))
+        self.estimator, self.basis = estimator, each(_with_one(slopes))
         distances = (each(about(means, factor.whitener)) ** 2).sum(1)
         self.log_likelihoods = -distances / 2 - factor.half_logdet[:, None]
 
     def scores(self, c: Array) -> Array:
         terms = unfused(c[:, None] * -self.basis[:, :-1])
-        return terms.sum(0)[None] if self.overlap.labels is None else self.overlap.by_class(terms)
+        return (
+            terms.sum(0)[None] if self.estimator.labels is None else self.estimator.by_class(terms)
+        )
 
     def cross(self, c: Array, v: Array, own: Array | float) -> Array:
-        v = v if self.overlap.labels is None else v[self.overlap.labels]
+        v = v if self.estimator.labels is None else v[self.estimator.labels]
         return self.basis @ unfused(c[:, None] * (v + own * self.basis[:, :-1])).mT
 
 
@@ -63,27 +65,32 @@ class Quadratic:
     """Each sum as one matrix product over the features (y, 1) (y, 1)ᵀ."""
 
     def __init__(
-        self, overlap: Overlap, means: Array, factor: Factor, slopes: Array, y: Array
+        self, estimator: LabelInformation, means: Array, factor: Factor, slopes: Array, y: Array
     ) -> None:
         first, second = np.triu_indices(len(y))
         self.unpack = np.zeros((len(y), len(y)), int)
         self.unpack[first, second] = self.unpack[second, first] = np.arange(len(first))
         form = jnp.concatenate([slopes, -(means[..., None] * slopes).sum(1, keepdims=True)], 1)
-        self.overlap, self.slopes, self.packed, self.y = overlap, slopes, form[:, first, second], y
+        self.estimator, self.slopes, self.packed, self.y = (
+            estimator,
+            slopes,
+            form[:, first, second],
+            y,
+        )
         self.features = unfused(y[first] * y[second])
         coefficients = self.packed * np.where(first == second, -0.5, -1).astype(y.dtype)
         self.log_likelihoods = coefficients.at[:, -1].add(-factor.half_logdet) @ self.features
 
     def scores(self, c: Array) -> Array:
-        forms = self.overlap.as_tiles(self.packed).mT @ self.overlap.as_tiles(c)
-        if self.overlap.labels is not None:
-            forms = self.overlap.tiles_by_class(forms)
+        forms = self.estimator.as_tiles(self.packed).mT @ self.estimator.as_tiles(c)
+        if self.estimator.labels is not None:
+            forms = self.estimator.tiles_by_class(forms)
         return -unfused(forms[:, self.unpack[:-1]] * self.y).sum(-2)
 
     def cross(self, c: Array, v: Array, own: Array | float) -> Array:
-        v = v if self.overlap.labels is None else v[self.overlap.tile_labels]
+        v = v if self.estimator.labels is None else v[self.estimator.tile_labels]
         outer = unfused(self.y[:, None] * v[:, None]).reshape(len(v), -1, c.shape[1])
-        sums = jnp.einsum("tkd,tfd->tkf", self.overlap.as_tiles(c), outer)
+        sums = jnp.einsum("tkd,tfd->tkf", self.estimator.as_tiles(c), outer)
         sums = sums.reshape(len(c), len(self.y), -1)
         if not isinstance(own, float) or own:
             sums += own * ((c @ self.features.T)[:, self.unpack] @ self.slopes.mT)

@@ -13,10 +13,10 @@ from jax import Array
 from jax.tree_util import Partial
 
 from bregmi.channels import Channel, GaussianChannel
+from bregmi.conditioners.base import Belief, Conditioner
 from bregmi.core import covariance
 from bregmi.core.factor import factorize
 from bregmi.core.pytree import assemble, unchecked_replace
-from bregmi.inference.belief import Belief, Conditioner
 from bregmi.inference.sensor import has_draws
 from bregmi.priors import GaussianMixture, Prior
 from bregmi.priors.lognormal import normal_decoder, normals_for

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bregmi.conditioners.proposal import decode_all, typical_lift
 from bregmi.core.draws import Plan, average, chunk_size
-from bregmi.core.fusion import computed_once
 from bregmi.core.numerics import epsilon, in_whole_batch, symmetric, tiny
-from bregmi.inference.proposal import decode_all, typical_lift
+from bregmi.core.xla import computed_once
+from bregmi.estimators.atoms import draw_measurements
+from bregmi.estimators.components import contrasts, leave_out_gap, weak_contrast_gain
+from bregmi.estimators.labels import LabelInformation
+from bregmi.estimators.particles import Demand, OwnParticles, SharedAtoms, Summary, either
 from bregmi.inference.sensor import LEAST_RATE, Sensor
 from bregmi.inference.streams import Stream
-from bregmi.information.atoms import draw_measurements
-from bregmi.information.components import contrasts, leave_out_gap, weak_contrast_gain
-from bregmi.information.overlap import Overlap
-from bregmi.information.particles import Demand, OwnParticles, SharedAtoms, Summary, either
 
 # Levels of effort: prior draws for all observations, a proposal for each, or annealing.
 SHARED, ADAPTED, ANNEALED = range(3)
@@ -25,7 +25,7 @@ SHARED, ADAPTED, ANNEALED = range(3)
 class Setting(NamedTuple):
     """A problem whose signals come from `source(parameters)`: a decoder, or else a prior."""
 
-    overlap: Overlap
+    estimator: LabelInformation
     sensor: Sensor
     parameters: Any
     source: Callable[[Any], Any]
@@ -43,8 +43,8 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
     The figures are the information with a draw's own signal among its particles, the gap to the
     other bound, the likely bias, an error that replicates cannot show, and that signal's weight.
     """
-    overlap, sensor, parameters, source, d, unseen, signal, size, steps, annealed_draws = setting
-    count, (m, n), dtype = len(overlap.weights), sensor.phi.shape, sensor.phi.dtype
+    estimator, sensor, parameters, source, d, unseen, signal, size, steps, annealed_draws = setting
+    count, (m, n), dtype = len(estimator.weights), sensor.phi.shape, sensor.phi.dtype
     normals = stream.branch(0).normals((count, size, d or 0), dtype)
 
     def means_of(sensor: Sensor, parameters: Any) -> tuple[Array, Any]:
@@ -52,7 +52,7 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
             x = source(parameters).held(jax.lax.stop_gradient).sample_each(stream.key(), size)
         else:
             x = decode_all(source(parameters), normals)
-        means, boost = _lifted(sensor, overlap.weights, x, level == SHARED)
+        means, boost = _lifted(sensor, estimator.weights, x, level == SHARED)
         return means, (x, boost)
 
     means, pull, (x, boost) = jax.vjp(means_of, sensor, parameters, has_aux=True)
@@ -64,17 +64,17 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
     fraction = jnp.where(anneals, annealed_draws / plan.num_samples, 1).astype(dtype)
 
     def demand_of(summary: Summary, own: Array, weight: Array) -> tuple[Any, Demand]:
-        weighed = overlap.weigh(summary.evidence, own, weight)
-        probs, in_class = weighed.probs, jnp.ones((), dtype)
-        if overlap.labels is not None:
-            in_class = probs / jnp.maximum(weighed.class_probs, tiny(probs))[overlap.labels]
-        slopes = contrasts(sensor.family, overlap, probs, summary.means, own)
-        return weighed, Demand(probs * weighed.importance, slopes, in_class - probs)
+        posterior = estimator.weigh(summary.evidence, own, weight)
+        probs, in_class = posterior.probs, jnp.ones((), dtype)
+        if estimator.labels is not None:
+            in_class = probs / jnp.maximum(posterior.class_probs, tiny(probs))[estimator.labels]
+        slopes = contrasts(sensor.family, estimator, probs, summary.means, own)
+        return posterior, Demand(probs * posterior.importance, slopes, in_class - probs)
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         # Any run of the lattice is evenly spread, so annealing can stop after the first draws.
         weight = jnp.where(u[0] <= fraction, weight / fraction, 0)
-        own, slot = overlap.pick(u[1]), (u[0] * plan.num_samples).astype(jnp.int32) % size
+        own, slot = estimator.pick(u[1]), (u[0] * plan.num_samples).astype(jnp.int32) % size
         y, ratio = draw_measurements(sensor.family, u[2:], means[own, slot].T)
         y, weight = computed_once(y.T), weight * ratio
         shared, shared_gradient = atoms.condition(y, slot, signal)
@@ -89,17 +89,17 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
         idle = idle if isinstance(idle, bool) else idle | in_whole_batch((weight == 0).all())
         nothing = jax.tree.map(jnp.zeros_like, (sensor, parameters))
         summary, gradient = either(idle, lambda: (shared, nothing), adapted)
-        weighed, demand = demand_of(summary, own, weight)
+        posterior, demand = demand_of(summary, own, weight)
         gains = summary.gain * demand.shares * signal
-        gap = leave_out_gap(overlap, summary.evidence, summary.without, own, signal)
+        gap = leave_out_gap(estimator, summary.evidence, summary.without, own, signal)
         # Both bounds err equally to first order, but where particles miss, leaving out errs more.
         bias = jnp.minimum(gap, jnp.where(level == SHARED, 2, 20)) / 2
         draws = jnp.arange(len(own))
-        crowding = (weighed.probs * summary.own_share)[own, draws]
-        ratio = weight * (overlap.weights / overlap.proposal)[own]
+        crowding = (posterior.probs * summary.own_share)[own, draws]
+        ratio = weight * (estimator.weights / estimator.proposal)[own]
         own_terms = jnp.where(ratio > 0, jnp.stack([gap, bias, crowding]) * ratio, 0)
-        series = jnp.concatenate([weighed.series, gains.sum(0)[None], own_terms])
-        weights_gradient = weighed.weights_gradient + gains.sum(1) / overlap.weights
+        series = jnp.concatenate([posterior.series, gains.sum(0)[None], own_terms])
+        weights_gradient = posterior.weights_gradient + gains.sum(1) / estimator.weights
         by_spread = None
         if unseen is not None:
             mine, fitted = means[own, slot], summary.means[own, draws]
@@ -115,7 +115,7 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
     series, (weights, by_spread, by_means, gradient) = average(
         integrand, key, plan, dimension=m + 2, width=width, dtype=dtype
     )
-    term = overlap.term(series[:2], plan.num_samples * fraction, None)  # type: ignore[arg-type]
+    term = estimator.term(series[:2], plan.num_samples * fraction, None)  # type: ignore[arg-type]
     gain, gap, bias, crowding = series[2:, 0]
     if signal:  # Bessel's correction, as a draw's own atom is among those that explain it
         by_means /= 1 - jnp.minimum(crowding, 0.5)
@@ -125,9 +125,9 @@ def one_round(stream: Stream, plan: Plan, setting: Setting, level: Any) -> tuple
     crowding = jnp.minimum(crowding, jnp.where(boost > 1, 0.01, 1))
     valid = sensor.is_possible(x)
     if d is not None:
-        valid &= sensor.resolves(atoms.origin[:, 0], overlap.weights)
+        valid &= sensor.resolves(atoms.origin[:, 0], estimator.weights)
     scale = jnp.where(valid, 1 / boost**2, jnp.nan)
-    nats = jnp.stack([term.replicates[0] + gain, gap, bias, term.hidden_error])
+    nats = jnp.stack([term.replicates[0] + gain, gap, bias, term.stderr_floor])
     gradient = jax.tree.map(lambda leaf: leaf * scale, (weights, by_spread, *gradient))
     return jnp.append(nats * scale, crowding), gradient
 

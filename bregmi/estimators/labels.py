@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.fusion import order_of, unfused
 from bregmi.core.numerics import epsilon, in_whole_batch, tiny
 from bregmi.core.sampling import categorical_quantile
+from bregmi.core.xla import order_of, unfused
 
 # An empty component keeps this weight, so that the slope in its weight exists.
 _LEAST_WEIGHT = 1e-20
@@ -27,11 +27,11 @@ class Term(NamedTuple):
     """Independent estimates, an error that their spread cannot show, and the gradient."""
 
     replicates: Array
-    hidden_error: Array
+    stderr_floor: Array
     gradient: Any
 
 
-class Weighed(NamedTuple):
+class Responsibilities(NamedTuple):
     """A chunk of draws with their posterior, and their share of the value and weight gradient."""
 
     probs: Array
@@ -45,7 +45,7 @@ class Weighed(NamedTuple):
         return self.series, (self.weights_gradient, gradient)
 
 
-class Overlap:
+class LabelInformation:
     """Estimates I(G; Y), where G is the class `labels[k]` or, without labels, the component k.
 
     Each run of `tile` components shares its label, which makes sums by class cheap.
@@ -90,7 +90,7 @@ class Overlap:
         index = categorical_quantile(u, self.cumulative)
         return index if self.order is None else self.order[index]
 
-    def stratified_by(self, positions: Array) -> "Overlap":
+    def stratified_by(self, positions: Array) -> "LabelInformation":
         """The same estimate, with strata that hold components of similar `positions`."""
         ordered = copy.copy(self)
         levels = min(2**30 // len(positions), 2**22)
@@ -99,7 +99,7 @@ class Overlap:
         ordered.cumulative = jnp.cumsum(self.proposal[ordered.order])
         return ordered
 
-    def weigh(self, log_likelihoods: Array, own: Array, draw_weights: Array) -> Weighed:
+    def weigh(self, log_likelihoods: Array, own: Array, draw_weights: Array) -> Responsibilities:
         """The posterior of draws from the components `own`."""
         # Another component beats a draw's own by a factor x with probability at most 1/x, so the
         # own log-likelihood is a safe shift, and saves a pass to find the largest.
@@ -123,7 +123,7 @@ class Overlap:
             weights_gradient = (ratios * log_ratios[self.labels]) @ importance
         gain = (self.class_weights[:, None] * ratio_divergence(class_ratios, log_ratios)).sum(0)
         series = jnp.stack([gain, surprised / evidence - gain]) * importance
-        return Weighed(probs, class_probs, importance, series, weights_gradient)
+        return Responsibilities(probs, class_probs, importance, series, weights_gradient)
 
     def term(self, series: Array, draws: int, gradient: Any) -> Term:
         """Combine the mean gain and the mean remaining entropy of each replicate.

@@ -1,0 +1,1 @@
+"""For each kind of prior: every component's evidence and posterior, given measurements."""

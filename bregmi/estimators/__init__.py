@@ -1,0 +1,1 @@
+"""Estimators of information, each with its closed-form gradient; see docs/methods.md."""
