@@ -25,6 +25,9 @@ class Refusal(Constraint):
     def __call__(self, x: Any) -> Array:
         return jnp.isfinite(x).all(-1)
 
+    def __repr__(self) -> str:
+        return f"Refusal({self.reason!r})"
+
     def tree_flatten(self) -> tuple:
         return (), ((), {"reason": self.reason})
 
