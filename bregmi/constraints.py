@@ -15,13 +15,16 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks
 from bregmi.core.factor import polar_factor
-from bregmi.core.numerics import compiled, norm
+from bregmi.core.numerics import adjoint, compiled, norm, rms, symmetric, usable_rms
 from bregmi.core.pytree import Pytree, as_argument
 
 __all__ = ["box", "combine", "energy", "nonnegative", "orthonormal", "photon_budget", "unit_rows"]
 
 Projection = Callable[[Any], Any]
 _ROUNDS = 40
+# As a share of the parameters' size. A shorter one is lost to rounding in float32, and a longer
+# one meets bounds that a real step would not.
+_TRIAL_STEP = 0.01
 
 
 class Constraint(Pytree):
@@ -32,6 +35,24 @@ class Constraint(Pytree):
 
     def project(self, phi: Array) -> Array:
         raise NotImplementedError
+
+    def allowed(self, phi: Array, direction: Array) -> Array:
+        """The part of a `direction` from a feasible `phi` that the projection does not undo."""
+        # Bounds and budgets act on each column alone, so each takes a step of its own size.
+        return _by_trial_step(self.project, phi, direction, axis=0 if phi.ndim == 2 else None)
+
+
+def _by_trial_step(project: Projection, params: Any, direction: Any, axis: int | None) -> Any:
+    def length(leaf: Array) -> Array:
+        return _TRIAL_STEP * usable_rms(leaf, axis, otherwise=usable_rms(leaf))
+
+    def nudge(leaf: Array, way: Array) -> Array:
+        return leaf + length(leaf) * (way / usable_rms(way, axis))
+
+    def recover(leaf: Array, way: Array, moved: Array) -> Array:
+        return ((moved - leaf) / length(leaf) * rms(way, axis)).astype(leaf.dtype)
+
+    return jax.tree.map(recover, params, direction, project(jax.tree.map(nudge, params, direction)))
 
 
 @compiled()
@@ -57,6 +78,12 @@ class _Norm(Constraint):
         is_zero = jnp.isinf(factor)
         return jnp.where(is_zero, flat, phi * jnp.where(is_zero, 0, factor))
 
+    def allowed(self, phi: Array, direction: Array) -> Array:
+        # A formula, as the error of a trial step would swamp the slopes of small features.
+        axis = self.goal()[1]
+        unit = phi / norm(phi, axis)
+        return direction - unit * (unit.conj() * direction).real.sum(axis, keepdims=True)
+
 
 class _Energy(_Norm):
     total: Array
@@ -75,6 +102,9 @@ class _Orthonormal(Constraint):
         if phi.ndim != 2 or phi.shape[0] > phi.shape[1]:
             raise ValueError(f"orthonormal rows need a wide matrix, but phi has shape {phi.shape}")
         return polar_factor(phi)
+
+    def allowed(self, phi: Array, direction: Array) -> Array:
+        return direction - symmetric(direction @ adjoint(phi)) @ phi
 
 
 def _real(phi: Array) -> Array:
@@ -150,6 +180,13 @@ class _Joint(Constraint):
         reach = jnp.full_like(fixed.factor(phi), 16)
         return self._limit(phi * jnp.exp(jax.lax.fori_loop(0, _ROUNDS, halve, (-reach, reach))[1]))
 
+    def allowed(self, phi: Array, direction: Array) -> Array:
+        if self.norm is None:
+            return super().allowed(phi, direction)
+        if all(isinstance(limit, _Nonnegative) for limit in self.limits):
+            return _Nonnegative().allowed(phi, self.norm.allowed(phi, direction))
+        return _by_trial_step(self.project, phi, direction, axis=None)
+
     def is_met(self, phi: Array) -> Array:
         """Whether a projected `phi` meets every part, which it cannot if they conflict."""
         parts = self.limits if self.norm is None else (*self.limits, self.norm)
@@ -169,6 +206,24 @@ class _Chain(Pytree):
         for step in self.steps:
             params = step(params)
         return params
+
+    def allowed(self, params: Any, direction: Any) -> Any:
+        """The part of a `direction` from feasible `params` that the projection does not undo."""
+        if not self.steps:
+            return direction
+        if len(self.steps) == 1 and isinstance(self.steps[0], Constraint):
+            return jax.tree.map(self.steps[0].allowed, params, direction)
+        return _by_trial_step(self, params, direction, axis=None)
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether any step is a user's own projection."""
+        return not all(isinstance(step, Constraint) for step in self.steps)
+
+    @property
+    def has_corners(self) -> bool:
+        """Whether it confines Φ to a polytope, many of whose corners can be local optima."""
+        return any(isinstance(part, _Box | _PhotonBudget) for part in _flatten(self))
 
     def is_met(self, params: Any) -> Array:
         joints = [step for step in self.steps[-1:] if isinstance(step, _Joint)]

@@ -1,4 +1,5 @@
 import itertools
+import signal
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from scipy.special import expit, xlogy
 from scipy.stats import poisson
 
 import bregmi as bm
-from bregmi.binary import search
+from bregmi.optimize import api
 
 WEIGHTS, LABELS, DARK = np.full(6, 1 / 6), np.arange(6) % 3, 0.2
 ROWS = np.array(list(itertools.product([0, 1], repeat=4)))
@@ -136,13 +137,32 @@ def test_new_values_compile_nothing(key, caplog):
     assert "Compiling" not in caplog.text
 
 
-def test_an_interrupt_keeps_the_best_so_far(key, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def test_an_interrupt_in_any_ascent_is_raised(key, monkeypatch):
+    calls = []
 
-    monkeypatch.setattr(search, "_next_start", interrupt)
-    result = masks(key, library(0)[1], restarts=5)
-    assert len(result.restart_values) == 1 and result.estimate.value > 0
+    def interrupting(*arguments, advance=api.advance):
+        calls.append(arguments)
+        if len(calls) == 20:
+            signal.raise_signal(signal.SIGINT)
+        return advance(*arguments)
+
+    monkeypatch.setattr(api, "advance", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        masks(key, library(0)[1], restarts=8)
+
+
+def test_a_search_that_starts_at_the_ceiling_says_so(key, tmp_path):
+    prior = library(0)[1]
+    bm.save(tmp_path / "masks", masks(key, prior.replace(atoms=1e9 * prior.atoms), restarts=1))
+    assert bm.load(tmp_path / "masks").status == "saturated"
+    assert masks(key, prior, restarts=1).status == "finished"
+
+
+def test_a_search_is_never_worse_than_its_start(key):
+    lines = np.kron(np.eye(2), np.ones(20))
+    prior, start = bm.Discrete([0.5, 0.5], lines / 20), bm.PoissonChannel(lines, DARK)
+    result = bm.design_binary(key, start, prior, restarts=1, steps=1)
+    np.testing.assert_array_equal(result.masks, lines)
 
 
 def test_export_and_save(key, tmp_path):

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import signal
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 from sklearn.datasets import load_wine
 
 import bregmi as bm
-from bregmi.cli import main
+from bregmi.cli import main, output
 
 X, CLASSES = load_wine(return_X_y=True)
 NAMES = [f"band {i}" for i in range(12)] + ["=1+1"]
@@ -133,3 +134,52 @@ def test_demo_wins_and_keeps_an_existing_picture(tmp_path, monkeypatch, capsys):
 def test_the_package_runs_as_a_module():
     done = subprocess.run([sys.executable, "-m", "bregmi", "fly"], capture_output=True, text=True)
     assert done.returncode == 2 and "invalid choice" in done.stderr
+
+
+@pytest.mark.parametrize("prefix", ["new", "wine-design"])
+@pytest.mark.parametrize("written", [0, 1, 2])
+def test_an_interrupt_among_the_writes_changes_nothing(designed, monkeypatch, prefix, written):
+    calls = []
+
+    def interrupting(*arguments, write=output.atomic_write):
+        if len(calls) == written:
+            signal.raise_signal(signal.SIGINT)
+        calls.append(arguments)
+        return write(*arguments)
+
+    monkeypatch.chdir(designed)
+    monkeypatch.setattr(output, "atomic_write", interrupting)
+    before = {path: path.read_bytes() for path in designed.iterdir()}
+    command = f"design wine.csv --label kind -m 1 --held-out 0 --overwrite -o {prefix}"
+    assert main(command.split()) == 130
+    assert before == {path: path.read_bytes() for path in designed.iterdir()}
+
+
+MOMENTS = {
+    "import": "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'jaxlib' and interrupt())",
+    "compilation": "import jax; jax.monitoring.register_scalar_listener(lambda e, *_, **named: "
+    "'backend_compile' in e and 'advance' in named['fun_name'] "
+    "and threading.Timer(0.05, interrupt).start())",
+    "ascent": "import tqdm; tqdm.tqdm.update = interrupt",
+}
+
+
+@pytest.mark.parametrize(
+    "moment",
+    ["import", *(pytest.param(name, marks=pytest.mark.slow) for name in ("compilation", "ascent"))],
+)
+def test_an_interrupt_ends_the_program_without_files(tmp_path, moment):
+    write(tmp_path / "rows.csv", None, X[:40, :4])
+    script = f"""
+import os, runpy, signal, sys, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(*_):
+    os.kill(os.getpid(), signal.SIGINT)
+{MOMENTS[moment]}
+runpy.run_module("bregmi", run_name="__main__")
+"""
+    command = ["design", str(tmp_path / "rows.csv"), "-m", "2", "--channel", "poisson"]
+    command += ["-o", str(tmp_path / "out")]
+    done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True)
+    assert done.returncode == 130 and "Traceback" not in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]

@@ -103,8 +103,6 @@ def test_an_interrupt_waits_for_the_compiler():
 
 
 def test_inline_functions_compile_once():
-    optimizer = optax.sgd(0.1)
-
     def run(wanted):
         wanted = np.float32(wanted)
         return bm.design(
@@ -115,7 +113,7 @@ def test_inline_functions_compile_once():
             target=lambda key, channel: -((channel.phi - wanted) ** 2).sum(),
             constraint=lambda params: jnp.minimum(params, 5),
             monitor=lambda channel: channel.phi.sum(),
-            optimizer=optimizer,
+            optimizer=optax.sgd(0.1),
         )
 
     run([1, 2])

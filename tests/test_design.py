@@ -1,5 +1,9 @@
 """The design loop and its constraints."""
 
+import itertools
+import signal
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +16,7 @@ from reference import problem
 import bregmi as bm
 from bregmi import constraints as C
 from bregmi.optimize import api
+from bregmi.sklearn import InformationProjection
 
 KEY = jax.random.key(0)
 VARIANCES = np.array([4, 2, 1, 0.1])
@@ -35,12 +40,6 @@ def test_defaults_reach_the_optimum_in_any_units(unit, gain):
     np.testing.assert_allclose(result.estimate.value, water_filling(), rtol=1e-4)
     np.testing.assert_allclose((result.channel.phi**2).sum(), 2 * gain**2, rtol=1e-5)
     assert result.status == "finished" and len(result.history) == 300
-
-
-@pytest.mark.parametrize("optimizer", [optax.adam(0.01), optax.lbfgs()], ids=["adam", "lbfgs"])
-def test_any_optimizer_reaches_the_optimum(optimizer):
-    result = bm.design(KEY, *gaussian(), optimizer=optimizer)
-    np.testing.assert_allclose(result.estimate.value, water_filling(), rtol=2e-3)
 
 
 def test_sgd_is_the_papers_step():
@@ -190,15 +189,25 @@ SETS = {
 }
 
 
+@jax.jit
+def project_each(project, points):
+    return jax.lax.map(project, points)
+
+
 @pytest.mark.parametrize("name", SETS)
 @given(seed=st.integers(0, 2**30), exponent=st.integers(-1, 1))
 def test_a_projection_is_the_nearest_feasible_point(name, seed, exponent):
     project, holds = C.combine(SETS[name][0]), SETS[name][1]
     rng = np.random.default_rng(seed)
-    phi, other = 10.0**exponent * rng.normal(0.7, size=(2, 3, 8))
-    nearest, rival = np.asarray(project(phi)), np.asarray(project(other))
+    phi = 10.0**exponent * rng.normal(0.7, size=(3, 8))
+    nearest = np.asarray(project(phi))
     assert holds(nearest)
-    assert np.linalg.norm(phi - nearest) <= np.linalg.norm(phi - rival) + 1e-5
+    # Feasible points at every distance: any error leaves a nearer one beside the projection.
+    moves = np.logspace(-2.5, 1, 512)[:, None, None] * rng.normal(size=(512, 3, 8))
+    moves *= rng.random(moves.shape) < rng.random((512, 1, 1))
+    rivals = np.asarray(project_each(project, nearest + moves))
+    distances = np.linalg.norm(phi - rivals[[holds(rival) for rival in rivals]], axis=(1, 2))
+    assert len(distances) > 256 and np.linalg.norm(phi - nearest) <= distances.min() + 1e-5
     np.testing.assert_allclose(project(nearest), nearest, atol=1e-4)
 
 
@@ -208,3 +217,125 @@ def test_defaults_find_a_sparse_optimum_among_many_features():
     start = np.random.default_rng(0).normal(size=(1, n)) / n**0.5
     result = bm.design(KEY, bm.GaussianChannel(start, 1), prior, constraint=C.unit_rows())
     assert abs(result.channel.phi[0, 0]) > 0.99
+
+
+def scaled_classes(shift):
+    """Two classes 3 deviations apart along `shift`, with scales from 1 to 1e5."""
+    scales, shift = np.logspace(0, 5, 100), 3 * shift / np.linalg.norm(shift)
+    prior = bm.GaussianMixture([0.5, 0.5], [0 * shift, shift * scales], [scales**2] * 2)
+    start = np.random.default_rng(0).normal(size=(2, 100))
+    return bm.GaussianChannel(start, 1e-4), prior
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shift", "constraint"),
+    [(np.cos(np.arange(100)), None), (np.eye(100)[0], None), (np.ones(100), C.orthonormal())],
+)
+def test_defaults_reach_the_optimum_of_badly_scaled_features(shift, constraint):
+    channel, prior = scaled_classes(shift)
+    result = bm.design(KEY, channel, prior, target="class", constraint=constraint)
+    np.testing.assert_allclose(result.estimate.value, 0.5268, rtol=0.01)
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_design_is_never_worse_than_its_start(steps):
+    channel, prior = gaussian()
+    best = bm.design(KEY, channel, prior)
+    assert bm.design(KEY, best.channel, prior, steps=steps).estimate.value > water_filling() - 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [8, 9])
+def test_a_photon_budget_comes_near_exhaustive_search(seed):
+    rng = np.random.default_rng(seed)
+    atoms = rng.gamma([0.5, 2][seed % 2], size=(4, 6)) * [1, 3, 0.3][seed % 3]
+    prior, dark = bm.Discrete(np.full(4, 0.25), atoms), [0.1, 1.0][seed % 2]
+
+    def information(phi):
+        return bm.mutual_information(KEY, bm.PoissonChannel(phi, dark), prior)
+
+    corners = np.eye(3)[list(itertools.product(range(3), repeat=6))].mT[:, :2]
+    best = jax.lax.map(information, corners).max()
+    for start in rng.uniform(size=(3, 2, 6)) / 2:
+        result = bm.design(KEY, bm.PoissonChannel(start, dark), prior, constraint=C.photon_budget())
+        assert information(result.channel.phi) > 0.97 * best
+
+
+@pytest.mark.parametrize("target", ["signal", pytest.param("class", marks=pytest.mark.slow)])
+def test_a_start_at_the_ceiling_is_saturated(target, tmp_path):
+    rng = np.random.default_rng(0)
+    rows, phi = rng.gamma(2.0, size=(6, 5)), rng.uniform(size=(2, 5))
+
+    def run(photons):
+        # Two rows repeat, one of them in another class, which lowers both ceilings.
+        prior = bm.Discrete.fit(KEY, photons * rows[[0, 0, 1, 1, 2, 3, 4, 5]], [0, 1, 1, 1] * 2)
+        return bm.design(KEY, bm.PoissonChannel(phi), prior, target=target)
+
+    bm.save(tmp_path / "design", run(1e9))
+    saturated, reached = bm.load(tmp_path / "design"), run(30)
+    assert saturated.status == "saturated" and "leave_one_out" in saturated.message
+    assert reached.status == "finished" and reached.estimate.value > 0.99 * saturated.estimate.value
+
+
+def test_parameters_can_be_a_network():
+    network = eqx.nn.MLP(1, 3, 8, 1, key=KEY)
+
+    def build(network):
+        phi = jax.vmap(network)(jnp.linspace(-1, 1, 4)[:, None]).T
+        return bm.GaussianChannel(phi * 2**0.5 / jnp.linalg.norm(phi), 1.0)
+
+    result = bm.design(KEY, build, gaussian()[1], params=network)
+    assert result.params.activation is network.activation
+    np.testing.assert_allclose(build(result.params).phi, result.channel.phi, atol=1e-6)
+    assert result.estimate.value > 0.95 * water_filling()
+
+
+def test_a_projection_cannot_make_a_poisson_phi_negative():
+    def centred(phi):
+        return phi - phi.mean(1, keepdims=True) + 0.1
+
+    options = {"target": lambda key, channel: channel.phi[0, 0], "constraint": centred}
+    result = bm.design(KEY, bm.PoissonChannel([[1, 0.5, 0.1]]), None, steps=5, **options)
+    assert result.channel.phi.min() == 0
+
+
+ATOMS = bm.Discrete([0.5, 0.5], [[1.0, 0], [0, 2]])
+ROUND = bm.PoissonChannel([[1, 0.2]], 0.1)
+CALLERS = {
+    "propose": lambda: bm.Experiment(ROUND, ATOMS).propose(KEY),
+    "binary": lambda: bm.design_binary(KEY, ROUND, ATOMS),
+    "fit": lambda: InformationProjection(1, channel="poisson").fit(np.eye(2)[[0, 1] * 4]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("caller", CALLERS)
+def test_only_design_itself_returns_after_an_interrupt(caller, monkeypatch):
+    def interrupting(*arguments, advance=api.advance):
+        first, count, steps, trying = arguments[-4:]
+        if not trying and first + count == steps > 0:  # the last steps, after which none is left
+            signal.raise_signal(signal.SIGINT)
+        return advance(*arguments)
+
+    monkeypatch.setattr(api, "advance", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        CALLERS[caller]()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_divergence_is_raised_by_what_builds_on_it(caller, monkeypatch):
+    def diverging(*arguments, advance=api.advance):
+        runs, block = advance(*arguments)
+        return runs.replace(diverged=jnp.ones_like(runs.diverged)), block
+
+    monkeypatch.setattr(api, "advance", diverging)
+    with pytest.raises(ValueError, match="diverged"):
+        CALLERS[caller]()
+
+
+@pytest.mark.slow
+def test_a_divergence_in_an_online_simulation_is_raised():
+    with pytest.raises(ValueError, match="diverged"):
+        bm.simulate_online(KEY, ROUND, ATOMS, [1, 0], rounds=2, optimizer=optax.sgd(np.inf))

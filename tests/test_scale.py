@@ -64,8 +64,6 @@ def test_the_compilation_counter_counts():
 
 @pytest.mark.parametrize("kind", ["poisson", "mixture"])
 def test_new_values_compile_nothing(kind):
-    optimizer = optax.adam(0.01)
-
     def everything(seed):
         key, (channel, prior) = jax.random.key(seed), random_problem(kind, seed)
         gradient(channel, prior, target="class")
@@ -75,7 +73,7 @@ def test_new_values_compile_nothing(kind):
         bm.design(key, channel, prior, target="class", steps=5 + 150 * seed)
         options = {"target": {"class": 1.5 + seed}, "constraint": bm.constraints.energy(1 + seed)}
         if kind == "poisson":
-            options |= {"optimizer": optimizer, "monitor": lambda c: c.phi.sum()}
+            options |= {"optimizer": optax.adam(0.01), "monitor": lambda c: c.phi.sum()}
             bm.design(key, channel, prior, steps=9, **options)
 
     everything(0)

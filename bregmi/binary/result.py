@@ -7,8 +7,9 @@ from jax import Array
 
 from bregmi.channels import Channel
 from bregmi.core.atomic import atomic_write
-from bregmi.core.pytree import Pytree
+from bregmi.core.pytree import Pytree, static
 from bregmi.inference import Estimate
+from bregmi.optimize.result import FINISHED, SATURATED, describe
 
 
 class BinaryDesign(Pytree):
@@ -21,6 +22,7 @@ class BinaryDesign(Pytree):
         estimate: its information, after rounding and on fresh draws.
         relaxed: the information of the ascent that led here, before rounding.
         restart_values: the information that each ascent reached, after rounding.
+        saturated: whether the start was already at the ceiling, so that nothing was learned.
     """
 
     masks: Array
@@ -29,6 +31,16 @@ class BinaryDesign(Pytree):
     estimate: Estimate
     relaxed: Estimate
     restart_values: Array
+    saturated: bool = static(default=False)
+
+    @property
+    def status(self) -> str:
+        """Either "finished" or "saturated", as for a `Design`."""
+        return describe(SATURATED if self.saturated else FINISHED)[0]
+
+    @property
+    def message(self) -> str:
+        return describe(SATURATED if self.saturated else FINISHED)[1]
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a CSV file: a header, then each mask on a line, after its dwell time if any.
@@ -47,4 +59,4 @@ class BinaryDesign(Pytree):
     def __repr__(self) -> str:
         if not isinstance(self.masks, Array | np.ndarray):
             return object.__repr__(self)
-        return f"BinaryDesign(masks of shape {self.masks.shape}, {self.estimate})"
+        return f"BinaryDesign(masks of shape {self.masks.shape}, {self.estimate}, {self.status})"

@@ -1,8 +1,7 @@
 """`design_binary` and `design_masks`: ascent on the logistic link, rounding and restarts."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +44,7 @@ def design_binary(
 ) -> BinaryDesign:
     """Find the Φ of zeros and ones that keeps the most information (Wang et al., eq 53).
 
-    It runs outside `jit`. An interrupt returns the best design so far.
+    It runs outside `jit`.
 
     Args:
         channel: gives the noise and the shape of Φ. The first ascent starts near its Φ.
@@ -129,7 +128,10 @@ def _search(
     # Rounding is a leaf of `build`, so ascending and scoring share one compiled program.
     limits = constraints.box(-_LOGIT_LIMIT, _LOGIT_LIMIT)
     options = options | {"prior": prior, "constraint": limits, "progress": False}
-    run: Callable[..., Design] = functools.partial(design, **options)
+
+    def run(key: Array, build: Any, params: Params, steps: int) -> Design:
+        return design(key, build, params=params, steps=steps, **options).completed()
+
     rounding = build.replace(rounded=True)
     retiming = steps // 4 if isinstance(build, Micromirrors) else 0
 
@@ -137,30 +139,29 @@ def _search(
 
     def score(relaxed: Design, params: Params) -> None:
         trials.append(_Trial(relaxed, run(compare_key, rounding, params=params, steps=retiming)))
-        if "paused" in (relaxed.status, trials[-1].rounded.status):
-            raise KeyboardInterrupt  # `design` has caught one
 
     params, values = start | {"logits": rng.normal(start["logits"], 0.3)}, []
     hidden = None if progress is None else not progress
-    try:
-        for number in tqdm(range(restarts), "design", disable=hidden):
-            if number:
-                params = _next_start(rng, _best(trials).params, number)
-            relaxed = run(ascent_key, build, params=params, steps=steps)
-            score(relaxed, relaxed.params)
-            values.append(trials[-1].value)
-        for flip in itertools.islice(_flips(trials), is_small * _FLIPS_PER_RESTART * restarts):
-            score(*flip)
-    except KeyboardInterrupt:
-        if not trials:
-            raise
+    for number in tqdm(range(restarts), "design", disable=hidden):
+        if number:
+            params = _next_start(rng, _best(trials).params, number)
+        relaxed = run(ascent_key, build, params=params, steps=steps)
+        score(relaxed, relaxed.params)
+        values.append(trials[-1].value)
+    if isinstance(build, LogisticLink):  # so that the result is never worse than the given Φ
+        score(run(ascent_key, build, params=start, steps=0), start)
+    for flip in itertools.islice(_flips(trials), is_small * _FLIPS_PER_RESTART * restarts):
+        score(*flip)
 
     best = _best(trials)
     final = run(report_key, rounding, params=best.params, steps=0)
     masks = jax.device_put((np.asarray(final.params["logits"]) > 0).astype(np.int32))
     times = build.times(final.params) if isinstance(build, Micromirrors) else None
     reached = checks.as_array("restart_values", values)
-    return BinaryDesign(masks, times, final.channel, final.estimate, best.relaxed.estimate, reached)
+    # Later ascents start near the best so far, which may rightly be at the ceiling.
+    saturated = trials[0].relaxed.status == "saturated"
+    estimates = final.estimate, best.relaxed.estimate
+    return BinaryDesign(masks, times, final.channel, *estimates, reached, saturated)
 
 
 def _best(trials: list[_Trial]) -> _Trial:

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 from bregmi.channels import PoissonChannel
-from bregmi.cli.output import as_csv, check_outputs, feature_header, write_text
+from bregmi.cli.output import all_or_none, as_csv, check_outputs, feature_header
 from bregmi.cli.tables import Table, note, read_table
 from bregmi.sklearn.projection import InformationProjection
 
@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> None:
         rows = zip(classes, probs.max(1).round(4).tolist(), strict=True)
         text = as_csv(["class", "probability"], rows)
     if options.output:
-        write_text(options.output, text, options.overwrite)
+        with all_or_none(outputs, options.overwrite) as [draft]:
+            draft.write_bytes(text.encode())
     else:
         sys.stdout.write(text)
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
 from bregmi.cli.comparison import Outcome, compare, legend, report, split
-from bregmi.cli.output import check_outputs, write_figure
+from bregmi.cli.output import all_or_none, check_outputs, save_figure
 from bregmi.sklearn.projection import InformationProjection
 
 _SENSORS: dict[str, dict[str, Any]] = {
@@ -37,7 +37,8 @@ def run(options: argparse.Namespace) -> None:
         outcomes = compare(template, X, labels, held)
         print(report(outcomes))
         _draw(panel, title, outcomes, X[held], labels[held])
-    write_figure(path, figure, options.overwrite)
+    with all_or_none([path], options.overwrite) as [draft]:
+        save_figure(draft, figure)
     print(f"\n{legend(labels)}\nSaved {path}")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from bregmi import plots
 from bregmi.cli.comparison import compare, legend, report, split
 from bregmi.cli.numbers import parse
-from bregmi.cli.output import as_csv, check_outputs, feature_header, write_figure, write_text
+from bregmi.cli.output import all_or_none, as_csv, check_outputs, feature_header, save_figure
 from bregmi.cli.tables import Table, read_table
 from bregmi.sklearn.projection import InformationProjection
 
@@ -43,10 +43,11 @@ def run(options: argparse.Namespace) -> None:
     figure = _draw(phi, table.names, options.shape)
     if table.names:
         sensor.feature_names_in_ = np.array(table.names, object)
-    sensor.save(paths[0], options.overwrite)
     header = feature_header(table.names, X.shape[1])
-    write_text(paths[1], as_csv(header, phi.tolist()), options.overwrite)
-    write_figure(paths[2], figure, options.overwrite)
+    with all_or_none(paths, options.overwrite) as drafts:
+        sensor.save(drafts[0])
+        drafts[1].write_bytes(as_csv(header, phi.tolist()).encode())
+        save_figure(drafts[2], figure)
     print("Saved", ", ".join(map(str, paths)))
 
 

@@ -1,13 +1,17 @@
 """Files that the commands write."""
 
+import contextlib
 import csv
 import io
-from collections.abc import Iterable, Sequence
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from bregmi.cli.numbers import is_number
 from bregmi.core.atomic import atomic_write, check_target
+from bregmi.core.interrupts import deferred_interrupt
 
 
 def check_outputs(paths: Iterable[Path], inputs: Iterable[Path | None], overwrite: bool) -> None:
@@ -39,11 +43,33 @@ def _literal(cell: Any) -> Any:
     return f"'{cell}" if is_formula and not is_number(cell) else cell
 
 
-def write_text(path: Path, text: str, overwrite: bool) -> None:
-    with atomic_write(path, overwrite) as file:
-        file.write(text.encode())
+def save_figure(path: Path, figure: Any) -> None:
+    figure.savefig(path, format="png", dpi=110)
 
 
-def write_figure(path: Path, figure: Any, overwrite: bool) -> None:
-    with atomic_write(path, overwrite) as file:
-        figure.savefig(file, format="png", dpi=110)
+@contextlib.contextmanager
+def all_or_none(paths: Sequence[Path], overwrite: bool) -> Iterator[list[Path]]:
+    """Drafts to write, which all become `paths`, or after an error or interrupt none of them."""
+    targets = [check_target(path, overwrite) for path in paths]
+    with deferred_interrupt(patient=True) as is_interrupted, contextlib.ExitStack() as folders:
+        drafts = []
+        for target in targets:
+            folder = tempfile.TemporaryDirectory(prefix=".bregmi-", dir=target.parent)
+            drafts.append(Path(folders.enter_context(folder), "draft"))
+        yield drafts
+        with contextlib.ExitStack() as undo:
+            for draft, target in zip(drafts, targets, strict=True):
+                if is_interrupted():
+                    return
+                _publish(draft, target, overwrite, undo)
+            if not is_interrupted():
+                undo.pop_all()
+
+
+def _publish(draft: Path, target: Path, overwrite: bool, undo: contextlib.ExitStack) -> None:
+    old = draft.with_name("old")
+    if target.exists():
+        shutil.copy2(target, old)
+    with atomic_write(target, overwrite) as file, draft.open("rb") as content:
+        shutil.copyfileobj(content, file)
+    undo.callback(lambda: old.replace(target) if old.exists() else target.unlink())

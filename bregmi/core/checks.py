@@ -59,14 +59,15 @@ def as_array(name: str, value: Any, like: Array | None = None, real: bool = Fals
         return with_automatic_axes(array) if isinstance(array, jax.Array) else jax.device_put(array)
 
 
+def is_numbers(node: Any) -> bool:
+    """Whether `node` is a list, or nested lists, of plain numbers."""
+    if not isinstance(node, list) or not node:
+        return False
+    return all(type(item) in (int, float, complex) or is_numbers(item) for item in node)
+
+
 def as_arrays(name: str, tree: Any) -> Any:
     """`as_array` on each array of a pytree, where a list of plain numbers is one array."""
-
-    def is_numbers(node: Any) -> bool:
-        if not isinstance(node, list) or not node:
-            return False
-        return all(type(item) in (int, float, complex) or is_numbers(item) for item in node)
-
     return jax.tree.map(lambda leaf: as_array(name, leaf), tree, is_leaf=is_numbers)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[Callable[[], bool]]:
-    """Deliver an interrupt when the block ends, or at once if a second one comes.
+def deferred_interrupt(patient: bool = False) -> Iterator[Callable[[], bool]]:
+    """Deliver an interrupt when the block ends. Unless `patient`, a second one comes at once.
 
     It gives a function that says whether an interrupt is waiting.
     """
@@ -21,9 +21,11 @@ def deferred_interrupt() -> Iterator[Callable[[], bool]]:
 
     def hold(number: int, frame: Any) -> None:
         nonlocal waiting
-        if waiting:
+        if waiting and not patient:
+            waiting = False
             handler(number, frame)
-        waiting = True
+        else:
+            waiting = True
 
     signal.signal(signal.SIGINT, hold)
     try:

@@ -53,6 +53,17 @@ def norm(array: Array, axis: int | None = None) -> Array:
     return largest * jnp.sqrt((jnp.abs(array / largest) ** 2).sum(axis, keepdims=kept))
 
 
+def rms(array: Array, axis: int | None = None) -> Array:
+    """The root mean square. A given `axis` is kept."""
+    return norm(array, axis) / (array.size if axis is None else array.shape[axis]) ** 0.5
+
+
+def usable_rms(array: Array, axis: int | None = None, otherwise: Array | float = 1.0) -> Array:
+    """`rms` as a unit to measure in, so never 0."""
+    size = rms(array, axis)
+    return jnp.where(size > 0, size, otherwise)
+
+
 def all_finite(tree: Any) -> Array:
     checks = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
     return functools.reduce(jnp.logical_and, checks, jnp.array(True))

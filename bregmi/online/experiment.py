@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -22,6 +21,7 @@ from bregmi.inference.support import choose_method, has_gaussian_output
 from bregmi.online.gaussian import NextInformation
 from bregmi.online.log import Log, append, check_log, empty_log, used_rows
 from bregmi.optimize import design
+from bregmi.optimize.optimizers import Optimizer
 from bregmi.optimize.problem import as_target
 from bregmi.priors import Discrete, GaussianMixture, Prior
 
@@ -78,7 +78,7 @@ class Experiment(Pytree):
         rows: int | None = None,
         target: str | Mapping[str, ArrayLike] = "signal",
         constraint: Any = None,
-        optimizer: optax.GradientTransformation | None = None,
+        optimizer: Optimizer = None,
         steps: int = 200,
         num_samples: int = 128,
         num_atoms: int = 1024,
@@ -195,7 +195,7 @@ def _next_problem(
     past, prior, y = common_precision((_past(experiment), experiment.prior, experiment.log.y))
     if isinstance(prior, GaussianMixture) or _input_noise(past) is not None:
         objective = NextInformation.of(belief_key, past, prior, y, weights, num_atoms, num_samples)
-        return design_key, start, None, objective
+        return design_key, start, prior, objective
     if isinstance(prior, Discrete) and len(prior.weights) <= num_atoms:
         apart = unchecked_replace(prior, labels=None, num_classes=len(prior.weights))
         probs = posterior(belief_key, past, apart, y).class_probs

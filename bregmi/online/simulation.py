@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -16,10 +16,14 @@ from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.draws import map_rows
 from bregmi.core.numerics import common_precision, compiled
+from bregmi.core.padding import with_padded_rows
 from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.inference.methods import METHODS
 from bregmi.inference.support import choose_method, raise_if_nan
 from bregmi.online.experiment import Experiment, target_weights
+from bregmi.optimize.optimizers import Optimizer, as_optimizer, check_optimizer
+from bregmi.optimize.problem import as_projection
+from bregmi.optimize.result import DIVERGENCE
 from bregmi.priors import GaussianMixture, Prior
 
 
@@ -48,7 +52,7 @@ def simulate_online(
     rounds: int = 8,
     target: str | Mapping[str, ArrayLike] = "signal",
     constraint: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer = None,
     steps: int = 200,
     num_samples: int = 128,
     num_atoms: int = 1024,
@@ -70,11 +74,12 @@ def simulate_online(
         checks.require("phi", channel.phi, lambda phi: phi.any(), rule)
     else:
         # Inside the compiled loop a conflict could not be reported.
-        joint = constraints.combine([constraints.nonnegative()] * is_poisson + [constraint])
-        met = _is_feasible(joint, channel.phi)
+        met = _is_feasible(as_projection(constraint, is_poisson), channel.phi)
         checks.require("constraint", met, lambda met: met, "be feasible, but its parts conflict")
         constraint = constraints.combine(constraint)
-    problem = no_derivative((channel, prior, x), "an online simulation has no derivative")
+    optimizer = as_optimizer(optimizer)
+    check_optimizer(optimizer, channel.phi)
+    channel, prior, x = no_derivative((channel, prior, x), "an online simulation has no derivative")
     sizes = {
         "steps": steps,
         "num_samples": num_samples,
@@ -83,9 +88,17 @@ def simulate_online(
     }
     options = tuple((name, checks.as_count(name, size, low=0)) for name, size in sizes.items())
     weights = target_weights(blank, target)
-    result = _simulate(
-        checks.as_key(key), *problem, weights, constraint, optimizer, rounds, options
-    )
+    key = checks.as_key(key)
+
+    def of_signals(x: Array) -> OnlineSimulation:
+        return _simulate(key, channel, prior, x, weights, constraint, optimizer, rounds, options)
+
+    result = with_padded_rows(of_signals, x)
+    if (phi := checks.concrete(result.phi)) is not None and np.isnan(phi).any():
+        # Rows are also NaN in the rounds after a measurement that was.
+        designed = ~np.isnan(phi).any(-1)
+        raise_if_nan(np.asarray(result.y)[designed], channel)
+        raise ValueError(DIVERGENCE)
     raise_if_nan(result.class_probs, channel)
     return result
 
@@ -95,21 +108,20 @@ def _is_feasible(constraint: Any, phi: Array) -> Array:
     return constraint.is_met(constraint(jnp.ones_like(phi)))
 
 
-@compiled("optimizer", "rounds", "options")
+@compiled("rounds", "options")
 def _simulate(
     key: Array,
     channel: Channel,
     prior: Prior,
-    x: Array,
+    signals: Array,
     target: dict[str, Array],
     constraint: Any,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer,
     rounds: int,
     options: tuple[tuple[str, int], ...],
 ) -> OnlineSimulation:
     sizes = dict(options)
     blank = Experiment(channel, prior, capacity=rounds * len(channel.phi))
-    signals = x.reshape(-1, x.shape[-1])
     nuisance_key, key = jax.random.split(key)
     if (source := getattr(channel, "input_noise", None)) is not None:
         source = source.circular() if jnp.iscomplexobj(blank.log.y) else source
@@ -132,8 +144,7 @@ def _simulate(
         return OnlineSimulation(log.channel.phi, log.y, *beliefs)
 
     width = _numbers_held(blank, sizes)
-    results = map_rows(run, (jax.random.split(key, len(signals)), signals), width, None)
-    return jax.tree.map(lambda leaf: leaf.reshape(x.shape[:-1] + leaf.shape[1:]), results)
+    return map_rows(run, (jax.random.split(key, len(signals)), signals), width, None)
 
 
 def _numbers_held(blank: Experiment, sizes: dict[str, int]) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.sharding import Mesh
 from jax.tree_util import Partial
@@ -17,13 +16,18 @@ from bregmi import constraints
 from bregmi.channels import Channel, PoissonChannel, check_problem
 from bregmi.core import checks
 from bregmi.core.draws import Plan, flat_mesh
+from bregmi.core.interrupts import deferred_interrupt
 from bregmi.core.pytree import as_argument, unchecked_replace
 from bregmi.inference import Estimate
 from bregmi.inference.support import raise_if_nan
+from bregmi.optimize import parameters
 from bregmi.optimize.ascent import BLOCK, Block, advance, start
-from bregmi.optimize.conclusion import ALL_TRIALS, USUAL_TRIALS, conclude
-from bregmi.optimize.problem import Problem, Target, as_target, with_phi
-from bregmi.optimize.result import FINISHED, PAUSED, Checkpoint, Design, History, Run
+from bregmi.optimize.conclusion import TRIALS, conclude
+from bregmi.optimize.optimizers import Optimizer, as_optimizer, check_optimizer
+from bregmi.optimize.problem import Problem, Target, as_projection, as_target, with_phi
+from bregmi.optimize.restarts import default_restarts
+from bregmi.optimize.result import DIVERGED, PAUSED, Checkpoint, Design, History, Run
+from bregmi.optimize.scales import feature_scales
 from bregmi.priors import Prior
 
 Take = Callable[[Run, Any, Any, Any], tuple[Run, Block]]
@@ -38,10 +42,10 @@ def design(
     target: Target = "signal",
     params: Any = None,
     constraint: constraints.Projection | Sequence[constraints.Projection] | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer = None,
     steps: int = 300,
     num_samples: int = 512,
-    restarts: int = 1,
+    restarts: int | None = None,
     method: str = "auto",
     monitor: Callable[[Channel], Any] | None = None,
     progress: bool | None = None,
@@ -57,14 +61,16 @@ def design(
         channel: the start, or a function that builds a channel from `params`.
         target: "signal", "class" or "nuisance"; weights for them, such as
             `{"signal": 1.0, "nuisance": -beta}`; or a function `(key, channel) -> scalar`.
-        params: a pytree of arrays to optimise in place of Φ, where `channel` is a function.
+        params: a pytree to optimise in place of Φ, where `channel` is a function. Leaves that are
+            not numbers, such as a network's activations, stay as they are.
         constraint: a projection or a sequence of them; see `bregmi.constraints`. By default Φ
             keeps its energy and `params` are free; `()` frees Φ too. A Poisson Φ never goes
             below 0.
-        optimizer: any optax optimiser. It ascends, so `optax.sgd(0.01)` is the papers' step. The
-            default is Adam on a cosine schedule, scaled to the parameters.
+        optimizer: an optax optimiser. It ascends, so `optax.sgd(0.01)` is the papers' step. The
+            default is Adam on a cosine schedule, scaled to the parameters and the features.
         num_samples: fresh draws for each step.
         restarts: ascents to run side by side, the first from the given start. The best is kept.
+            By default there is one, except where one is known to stop short; see the manual.
         method: as in `mutual_information`.
         monitor: a JAX function of the channel, recorded at each step in `history.monitor`.
         progress: whether to show a bar; by default, only on a terminal.
@@ -75,21 +81,33 @@ def design(
     key = checks.as_key(key)
     steps = checks.as_count("steps", steps, low=0)
     stop = steps if pause_at is None else min(checks.as_count("pause_at", pause_at, low=0), steps)
-    restarts = checks.as_count("restarts", restarts, high=4096)
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
-    build, params, project = _parameterize(channel, prior, params, constraint)
+    designs_phi, counts_photons = isinstance(channel, Channel), isinstance(channel, PoissonChannel)
+    if isinstance(channel, Channel):
+        build, arrays, constraint = _over_phi(channel, prior, params, constraint)
+        rest = None
+        scales = None if prior is None else feature_scales(channel, prior, counts_photons)
+    else:
+        (build, arrays, rest), scales = _over_params(channel, params), None
     problem = Problem(
         build,
         prior,
         as_target(target),
-        project,
+        as_projection(() if constraint is None else constraint, counts_photons),
         None if monitor is None else as_argument(monitor),
-        isinstance(channel, Channel),
+        as_optimizer(optimizer),
+        scales,
+        designs_phi,
+        counts_photons,
         Plan(checks.as_count("num_samples", num_samples, high=2**23), mesh=flat_mesh(mesh)),
         method,
     )
-    runs, feasible = start(key, problem, params, optimizer, restarts)
+    if restarts is None and isinstance(resume, Design):
+        restarts = len(resume.checkpoint.runs.diverged)
+    elif restarts is None:
+        restarts = default_restarts(problem, arrays) if steps else 1
+    restarts = checks.as_count("restarts", restarts, high=4096)
+    behaviour = check_optimizer(problem.optimizer, arrays)
+    runs, setup, feasible = start(key, problem, arrays, behaviour, restarts)
     checks.require("constraint", feasible, lambda met: met, "be feasible, but its parts conflict")
     blocks = []
     if resume is not None:
@@ -97,37 +115,31 @@ def design(
         runs, blocks = resume.checkpoint.runs, [resume.checkpoint.history]
 
     def take(runs: Run, first: Any, count: Any, trying: Any) -> tuple[Run, Block]:
-        return advance(key, problem, runs, optimizer, first, count, steps, trying)
+        return advance(key, problem, setup, runs, first, count, steps, trying)
 
     # Taking no steps shows whether anything is traced, even inside the user's own functions.
     probe = take(runs, 0, 0, False)[1]
     if checks.is_traced(probe):
-        runs, history, trials = _ascend_traced(take, runs, blocks, stop)
-        outcome = conclude(runs, trials)
+        (runs, history, trials), interrupted = _ascend_traced(take, runs, blocks, stop), False
     else:
-        runs, history = _ascend(take, runs, [*blocks, _trimmed(probe, 0)], stop, progress)
-        outcome = conclude(runs, take(runs, 0, USUAL_TRIALS, True)[1].estimates)
-        if np.asarray(outcome[-1]) != FINISHED:
-            outcome = conclude(runs, take(runs, 0, ALL_TRIALS, True)[1].estimates)
-    params, estimate, winner, values, code = outcome
-    channel = build(params)
+        blocks.append(_trimmed(probe, 0))
+        runs, history, interrupted = _ascend(take, runs, blocks, stop, progress)
+        trials = take(runs, 0, TRIALS, True)[1].estimates
+    weights = None if callable(problem.target) else problem.target
+    arrays, estimate, winner, values, code = conclude(runs, setup.starts, trials, prior, weights)
+    channel, params = build(arrays), parameters.merge(arrays, rest)
     if not callable(target):
         raise_if_nan(estimate.value, channel)
     checks.require("target", estimate.value, np.isfinite, "be finite at the start, but it is not")
     xp = jnp if checks.is_traced((code, history)) else np
-    if len(history) < steps:
-        code = xp.where(code == FINISHED, PAUSED, code)
+    if interrupted or len(history) < steps:
+        code = xp.where((code == DIVERGED) & (not interrupted), code, PAUSED)
     chosen = jax.tree.map(lambda rows: xp.asarray(rows)[:, xp.asarray(winner)], history)
     return Design(channel, params, estimate, chosen, values, code, Checkpoint(runs, history))
 
 
-def _parameterize(channel: Any, prior: Prior, params: Any, constraint: Any) -> tuple[Any, Any, Any]:
-    """The map from parameters to a channel, their start and their projection."""
-    if not isinstance(channel, Channel):
-        if not callable(channel) or params is None:
-            raise ValueError("channel must be a channel, or a function given along with params=")
-        params = checks.as_arrays("params", params)
-        return as_argument(channel), params, constraints.combine(constraint or ())
+def _over_phi(channel: Any, prior: Prior, params: Any, constraint: Any) -> tuple[Any, Any, Any]:
+    """The map from Φ to a channel, the start, and the constraint or its default."""
     if params is not None:
         raise ValueError("params= needs a function that builds the channel, not a channel")
     if prior is not None:
@@ -138,10 +150,17 @@ def _parameterize(channel: Any, prior: Prior, params: Any, constraint: Any) -> t
         rule = "not be all zero, as its energy is kept; start from a random matrix"
         checks.require("phi", total, lambda value: value > 0, rule)
         constraint = constraints.energy(total)
-    if isinstance(channel, PoissonChannel):
-        constraint = [constraints.nonnegative(), constraint]
-    build = Partial(with_phi, unchecked_replace(channel, phi=None))
-    return build, channel.phi, constraints.combine(constraint)
+    return Partial(with_phi, unchecked_replace(channel, phi=None)), channel.phi, constraint
+
+
+def _over_params(build: Any, params: Any) -> tuple[Any, Any, Any]:
+    """The map from the arrays of `params` to a channel, those arrays, and the rest of `params`."""
+    if not callable(build) or params is None:
+        raise ValueError("channel must be a channel, or a function given along with params=")
+    arrays, rest = parameters.split(params)
+    if not jax.tree.leaves(rest):
+        return as_argument(build), arrays, rest
+    return as_argument(lambda arrays: build(parameters.merge(arrays, rest))), arrays, rest
 
 
 def _check_resumable(resume: Design, fresh: Run, stop: int) -> None:
@@ -160,7 +179,7 @@ def _ascend_traced(
     """Every step and then the trials, in one scan so that they compile once."""
     done = sum(map(len, blocks))
     calls = [(first, min(stop - first, BLOCK), False) for first in range(done, stop, BLOCK)]
-    columns = tuple(map(np.array, zip(*calls, (0, ALL_TRIALS, True), strict=True)))
+    columns = tuple(map(np.array, zip(*calls, (0, TRIALS, True), strict=True)))
     runs, stacked = jax.lax.scan(lambda r, call: take(r, *call), runs, columns)
     rest = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], stacked.history)
     history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks, rest)
@@ -173,25 +192,28 @@ def _trimmed(block: Block, count: int) -> History:
 
 def _ascend(
     take: Take, runs: Run, blocks: list[History], stop: int, progress: bool | None
-) -> tuple[Run, History]:
-    """Step until `stop` or an interrupt. The history of all restarts is (steps, restarts)."""
+) -> tuple[Run, History, bool]:
+    """Step until `stop`, or say that an interrupt came. The history is (steps, restarts)."""
     done = sum(map(len, blocks))
     # One name holds the whole state, so that an interrupt never finds half an update.
-    state, count = (runs, done, blocks), 4
+    state, count, interrupted = (runs, done, blocks), 4, False
     hidden = None if progress is None else not progress
     with tqdm(total=stop, initial=done, desc="design", disable=hidden) as bar:
         try:
-            while state[1] < stop and not np.all(np.asarray(state[0].diverged)):
-                runs, done, blocks = state
-                count, began = min(count, stop - done), time.perf_counter()
-                runs, block = take(runs, done, count, False)
-                history = _trimmed(block, count)
-                state = runs, done + count, [*blocks, history]
-                bar.set_postfix_str(f"objective {history.objective[-1].max():.4g}", refresh=False)
-                bar.update(count)
-                pace = count * _SECONDS_PER_CALL / (time.perf_counter() - began)
-                # Processes must agree on every call, so they cannot go by their own clocks.
-                count = BLOCK if jax.process_count() > 1 else int(np.clip(pace, 1, BLOCK))
+            # Deferred, or one that came during garbage collection would be printed and dropped.
+            with deferred_interrupt() as is_waiting:
+                while state[1] < stop and not (is_waiting() or np.all(np.asarray(runs.diverged))):
+                    runs, done, blocks = state
+                    count, began = min(count, stop - done), time.perf_counter()
+                    runs, block = take(runs, done, count, False)
+                    history = _trimmed(block, count)
+                    state = runs, done + count, [*blocks, history]
+                    reached = history.objective[-1].max()
+                    bar.set_postfix_str(f"objective {reached:.4g}", refresh=False)
+                    bar.update(count)
+                    pace = count * _SECONDS_PER_CALL / (time.perf_counter() - began)
+                    # Processes must agree on every call, so they cannot go by their own clocks.
+                    count = BLOCK if jax.process_count() > 1 else int(np.clip(pace, 1, BLOCK))
         except KeyboardInterrupt:
-            pass
-    return state[0], jax.tree.map(lambda *parts: np.concatenate(parts), *state[2])
+            interrupted = True
+    return state[0], jax.tree.map(lambda *parts: np.concatenate(parts), *state[2]), interrupted

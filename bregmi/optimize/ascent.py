@@ -1,28 +1,33 @@
 """The compiled parts of a design: starting and stepping."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 
-from bregmi.channels import PoissonChannel
-from bregmi.core.numerics import all_finite, compiled, norm, select, tiny, vmap_unless_one
+from bregmi.core.numerics import all_finite, compiled, rms, select, usable_rms, vmap_unless_one
 from bregmi.core.sampling import normal_quantile, uniforms
 from bregmi.inference import Estimate
-from bregmi.optimize.conclusion import trial
+from bregmi.optimize.conclusion import trial_draws, trial_params
+from bregmi.optimize.optimizers import Behaviour, default_optimizer, take_step
 from bregmi.optimize.problem import Problem
+from bregmi.optimize.restarts import other_phi
 from bregmi.optimize.result import History, Run
-
-Optimizer: TypeAlias = optax.GradientTransformation | None
 
 # Steps in one compiled call, at most. Between calls the bar moves and interrupts are seen.
 BLOCK = 128
-_TRIAL_STEP = 0.01
 _STREAMS = {"start": 0, "step": 1, "try": 2}
+
+
+class Setup(NamedTuple):
+    """What `start` finds once for all steps."""
+
+    starts: Any  # each restart's first parameters
+    follows_gradient: Array | bool
 
 
 class Block(NamedTuple):
@@ -36,52 +41,14 @@ def _stream(name: str, number: Array | int) -> Array | int:
     return len(_STREAMS) * number + _STREAMS[name]
 
 
-def _size(leaf: Array) -> Array:
-    """The root mean square."""
-    return norm(leaf) / leaf.size**0.5
-
-
-def _scale(leaf: Array) -> Array:
-    return jnp.where(_size(leaf) > 0, _size(leaf), 1)
-
-
-def default_optimizer(steps: Array | int) -> optax.GradientTransformation:
-    """Adam on a cosine schedule, with steps in proportion to each parameter's own size.
-
-    Large entries take larger steps, so that a sparse optimum is within reach in many dimensions.
-    Gradients are measured against the largest seen so far, so no unit or scale matters.
-    """
-    adam = optax.scale_by_adam(b1=0.8, b2=0.95, eps=1e-12)
-
-    def init(params: Any) -> Any:
-        sizes = jax.tree.map(_scale, params)
-        return adam.init(params), sizes, jax.tree.map(jnp.zeros_like, sizes)
-
-    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        moments, start, largest = state
-        largest = jax.tree.map(lambda g, top: jnp.maximum(_size(g), top), gradient, largest)
-        gradient = jax.tree.map(lambda g, top: g / jnp.maximum(top, tiny(top)), gradient, largest)
-        rate = 0.1 * (1 + jnp.cos(jnp.pi * moments.count / steps)) / 2
-        directions, moments = adam.update(gradient, moments)
-
-        def step(direction: Array, leaf: Array, first: Array) -> Array:
-            return (
-                -rate * jnp.maximum(jnp.maximum(_size(leaf), first), jnp.abs(leaf) / 2) * direction
-            ).astype(leaf.dtype)
-
-        return jax.tree.map(step, directions, params, start), (moments, start, largest)
-
-    return optax.GradientTransformation(init, update)
-
-
-@compiled("optimizer", "restarts")
+@compiled("restarts")
 def start(
-    key: Array, problem: Problem, params: Any, optimizer: Optimizer, restarts: int
-) -> tuple[Run, Array]:
-    """Each restart's first state, and whether the constraints can be met.
+    key: Array, problem: Problem, params: Any, behaviour: Behaviour, restarts: int
+) -> tuple[Run, Setup, Array]:
+    """Each restart's first state, the setup, and whether the constraints can be met.
 
-    Restart 0 begins at `params`. The others begin at a random Φ of the same size or, for the
-    parameters of a `build`, at a random perturbation.
+    Restart 0 begins at `params`. The others begin at `other_phi` or, for the parameters of a
+    `build`, at a random perturbation.
     """
     leaves, structure = jax.tree.flatten(params)
 
@@ -89,46 +56,43 @@ def start(
         own_key = jax.random.fold_in(key, _stream("start", index))
         u = uniforms(own_key, (restarts, 2, *leaf.shape), leaf.real.dtype)
         real, imaginary = jnp.moveaxis(normal_quantile(u), 1, 0)
-        return _scale(leaf) * ((real + 1j * imaginary) / 2**0.5 if jnp.iscomplexobj(leaf) else real)
+        noise = (real + 1j * imaginary) / 2**0.5 if jnp.iscomplexobj(leaf) else real
+        return usable_rms(leaf) * noise
 
-    def begin(is_first: Array, noise: Any) -> Run:
-        if problem.revives_rows:
-            noise = jnp.abs(noise) if isinstance(problem.build(params), PoissonChannel) else noise
-            other, spare = noise, 0.3 * noise
+    def begin(index: Array, noise: Any) -> Run:
+        if problem.designs_phi:
+            noise = jnp.abs(noise) if problem.counts_photons else noise
+            other, spare = other_phi(problem, params, index, noise), 0.3 * noise
         else:
             other, spare = jax.tree.map(lambda p, n: p + n / 2, params, noise), None
-        first = problem.project(select(is_first, params, other))
+        first = problem.project(select(index == 0, params, other))
         first = jax.tree.map(lambda new, old: new.astype(old.dtype), first, params)
-        state = tuple(jax.tree.leaves((optimizer or default_optimizer(1)).init(first)))
+        state = tuple(
+            jax.tree.leaves((problem.optimizer or default_optimizer(1, None)).init(first))
+        )
         worst = jnp.array(-jnp.inf, float)
-        return Run(first, state, first, first, worst, jnp.array(False), spare)
+        return Run(first, state, first, first, worst, ~jnp.asarray(behaviour.descends), spare)
 
     noise = jax.tree.unflatten(structure, [normals(*each) for each in enumerate(leaves)])
-    runs = vmap_unless_one(begin, jnp.arange(restarts) == 0, noise)
+    runs = vmap_unless_one(begin, jnp.arange(restarts), noise)
     # Strong types, as the loop returns them, or its second call would compile again.
-    runs = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), runs)
-    return runs, problem.project.is_met(jax.tree.map(lambda leaf: leaf[0], runs.params))
+    runs = _with_types_of(runs, runs)
+    feasible = problem.project.is_met(jax.tree.map(lambda leaf: leaf[0], runs.params))
+    return runs, Setup(runs.params, behaviour.follows_gradient), feasible
 
 
-def _feasible_part(project: Callable[[Any], Any], params: Any, descent: Any) -> Any:
-    """The part of a gradient that survives the projection, by a short trial step.
+def _with_types_of(model: Run, run: Run) -> Run:
+    def convert(old: Array, new: Array) -> Array:
+        is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
+        return new if is_key else jax.lax.convert_element_type(new, old.dtype)
 
-    An optimiser that rescales coordinates would otherwise follow the part that the constraint
-    undoes, and settle away from the optimum.
-    """
-
-    def nudge(leaf: Array, gradient: Array) -> Array:
-        return leaf - _TRIAL_STEP * _scale(leaf) * (gradient / _scale(gradient))
-
-    def recover(leaf: Array, gradient: Array, moved: Array) -> Array:
-        return ((leaf - moved) / _scale(leaf) * (_size(gradient) / _TRIAL_STEP)).astype(leaf.dtype)
-
-    return jax.tree.map(recover, params, descent, project(jax.tree.map(nudge, params, descent)))
+    return jax.tree.map(convert, model, run)
 
 
 def _move(
     problem: Problem,
     optimizer: optax.GradientTransformation,
+    follows_gradient: Array | bool,
     key: Array,
     number: Array,
     run: Run,
@@ -136,22 +100,23 @@ def _move(
     gradient: Any,
 ) -> Run:
     params = run.params
-    # optax descends, and for complex parameters JAX returns the conjugate of the way up.
-    descent = jax.tree.map(lambda leaf: -leaf.conj(), gradient)
-    if problem.project.steps and any(leaf.dtype.kind in "fc" for leaf in run.optimizer):
-        descent = _feasible_part(problem.project, params, descent)
+    # For complex parameters JAX returns the conjugate of the way up.
+    ascent = jax.tree.map(jnp.conj, gradient)
+    # Any step but one along the gradient would follow the part that the constraint undoes, and
+    # settle away from the optimum.
+    ascent = select(jnp.asarray(follows_gradient), ascent, problem.project.allowed(params, ascent))
+    descent = jax.tree.map(jnp.negative, ascent)  # optax descends
     layout = jax.tree.structure(jax.eval_shape(optimizer.init, params))
     state = jax.tree.unflatten(layout, run.optimizer)
 
     def loss(candidate: Any) -> Array:
         return -problem.objective(problem.project(candidate), key)[0]
 
-    update = optax.with_extra_args_support(optimizer).update
-    updates, state = update(descent, state, params, value=-value, grad=descent, value_fn=loss)
+    updates, state = take_step(optimizer, state, params, -value, descent, loss)
     moved = optax.apply_updates(params, updates)
-    if problem.revives_rows:
+    if problem.designs_phi:
         # A row of zeros has no gradient, so ascent alone would never bring it back.
-        dead = ((params == 0) & (jnp.abs(descent) <= 1e-3 * _size(descent))).all(-1, keepdims=True)
+        dead = ((params == 0) & (jnp.abs(descent) <= 1e-3 * rms(descent))).all(-1, keepdims=True)
         moved = jnp.where(dead, jnp.roll(run.spare, number, -1), moved)
     moved = problem.project(moved)
 
@@ -167,15 +132,15 @@ def _move(
         ~goes_on,
         run.spare,
     )
-    return jax.tree.map(lambda new, old: new.astype(old.dtype), following, run)
+    return _with_types_of(run, following)
 
 
-@compiled("optimizer")
+@compiled()
 def advance(
     key: Array,
     problem: Problem,
+    setup: Setup,
     runs: Run,
-    optimizer: Optimizer,
     first: Any,
     count: Any,
     steps: Any,
@@ -183,13 +148,14 @@ def advance(
 ) -> tuple[Run, Block]:
     """Take `count` ≤ BLOCK steps from step `first` of `steps`.
 
-    While `trying`, nothing moves, and each step is a `trial` of the result. Sharing the loop
-    spares compiling the objective a second time.
+    While `trying`, nothing moves, and each step is a trial of the result. Sharing the loop spares
+    compiling the objective a second time.
     """
-    move = functools.partial(_move, problem, optimizer or default_optimizer(steps))
+    optimizer = problem.optimizer or default_optimizer(steps, problem.scales)
+    move = functools.partial(_move, problem, optimizer, setup.follows_gradient)
 
-    def step(key: Array, number: Array, run: Run) -> tuple[Run, Block]:
-        params = select(trying & trial(number)[0], run.best, run.params)
+    def step(key: Array, number: Array, run: Run, start: Any, values: Array) -> tuple[Run, Block]:
+        params = select(trying, trial_params(number, run, start, values), run.params)
         evaluate = jax.value_and_grad(problem.objective, has_aux=True)
         (value, estimate), gradient = evaluate(params, key)
         following, watched = jax.lax.cond(
@@ -199,18 +165,22 @@ def advance(
         )
         return following, Block(History(jnp.where(run.diverged, jnp.nan, value), watched), estimate)
 
-    @jax.jit  # so that the shapes and the loop below share one trace
-    def step_all(runs: Run, number: Array) -> tuple[Run, Block]:
+    def step_all(runs: Run, number: Array, values: Array) -> tuple[Run, Block]:
         # Restarts share their draws, which saves work and makes them fair to compare.
-        stream = jnp.where(trying, _stream("try", trial(number)[1]), _stream("step", number))
-        return vmap_unless_one(
-            functools.partial(step, jax.random.fold_in(key, stream), number), runs
-        )
+        stream = jnp.where(trying, _stream("try", trial_draws(number)), _stream("step", number))
+        each = functools.partial(step, jax.random.fold_in(key, stream), number)
+        return vmap_unless_one(each, runs, setup.starts, values.T)
+
+    # One trace gives both the shapes and the loop's body.
+    no_values = jnp.zeros((BLOCK, len(runs.diverged)), float)
+    traced, shapes = jax.make_jaxpr(step_all, return_shape=True)(runs, jnp.int32(0), no_values)
 
     def body(index: Array, carry: tuple[Run, Block]) -> tuple[Run, Block]:
-        runs, entry = step_all(carry[0], (first + index).astype(jnp.int32))
-        return runs, jax.tree.map(lambda rows, row: rows.at[index].set(row), carry[1], entry)
+        runs, block = carry
+        inputs = runs, (first + index).astype(jnp.int32), block.estimates.value.astype(float)
+        outputs = jaxpr_as_fun(traced)(*jax.tree.leaves(inputs))
+        runs, entry = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        return runs, jax.tree.map(lambda rows, row: rows.at[index].set(row), block, entry)
 
-    entry = step_all.eval_shape(runs, jnp.int32(0))[1]
-    block = jax.tree.map(lambda leaf: jnp.zeros((BLOCK, *leaf.shape), leaf.dtype), entry)
+    block = jax.tree.map(lambda leaf: jnp.zeros((BLOCK, *leaf.shape), leaf.dtype), shapes[1])
     return jax.lax.fori_loop(0, count, body, (runs, block))

@@ -1,4 +1,4 @@
-"""Choosing a design's result among its restarts."""
+"""Choosing a design's result among its restarts, and among each one's last, best and start."""
 
 from typing import Any
 
@@ -10,35 +10,56 @@ from bregmi.core.numerics import compiled
 from bregmi.core.pytree import unchecked_replace
 from bregmi.estimators.result import standard_error
 from bregmi.inference import Estimate
-from bregmi.optimize.result import DIVERGED, FINISHED, UNSTABLE, Run
+from bregmi.optimize.ceiling import is_saturated
+from bregmi.optimize.result import DIVERGED, FINISHED, SATURATED, UNSTABLE, Run
+from bregmi.priors import Prior
 
-# Some estimates of each candidate choose, and others report, free of that choice's luck.
+_LAST, _BEST, _START = _CANDIDATES = range(3)
+# Each candidate is estimated on the same draws. The chosen one is then reported on other draws,
+# free of that choice's luck.
 _CHOOSING, _REPORTING = 8, 16
-# The best parameters' own report comes last, as an ascent that ends well does not need it.
-USUAL_TRIALS, ALL_TRIALS = 2 * _CHOOSING + _REPORTING, 2 * (_CHOOSING + _REPORTING)
+_COMPARISONS = len(_CANDIDATES) * _CHOOSING
+TRIALS = _COMPARISONS + _REPORTING
 
 
-def trial(number: Array) -> tuple[Array, Array]:
-    """Whether this trial is of the best parameters or the last, and which draws it takes."""
-    return number >= ALL_TRIALS // 2, number % (ALL_TRIALS // 2)
+def trial_draws(number: Array) -> Array:
+    """Which draws the trial of this number takes."""
+    return jnp.where(number < _COMPARISONS, number % _CHOOSING, number - _COMPARISONS + _CHOOSING)
+
+
+def trial_params(number: Array, run: Run, start: Any, values: Array) -> Any:
+    """The parameters that this trial estimates, given the `values` of the trials before it."""
+    which = jnp.where(number < _COMPARISONS, number // _CHOOSING, _choose(values)[0])
+    return _candidate(which, run, start)
+
+
+def _candidate(which: Array, run: Run, start: Any) -> Any:
+    return jax.tree.map(lambda *each: jnp.stack(each)[which], run.params, run.best, start)
+
+
+def _choose(values: Array) -> tuple[Array, Array, Array]:
+    """The candidate to return, the score of each, and whether the last is well below the best."""
+    scores = values[:_COMPARISONS].reshape(-1, _CHOOSING)
+    means = jnp.nan_to_num(scores.mean(1), nan=-jnp.inf)
+    fell = means[_BEST] > means[_LAST] + scores[_BEST].std() + 0.02 * jnp.abs(means[_BEST])
+    which = jnp.where(fell, _BEST, _LAST)
+    return jnp.where(means[_START] > means[which], _START, which), means, fell
 
 
 @compiled()
-def conclude(runs: Run, trials: Estimate) -> tuple[Any, Estimate, Array, Array, Array]:
+def conclude(
+    runs: Run, starts: Any, trials: Estimate, prior: Prior, weights: dict[str, Array] | None
+) -> tuple[Any, Estimate, Array, Array, Array]:
     """The parameters to return, their estimate, the restart, every restart's value and the code.
 
-    `trials` has a row for each `trial`, and a column for each restart.
+    `trials` has a row for each trial, and a column for each restart. `weights` are those of the
+    named targets, or None if the target is a function.
     """
-    restarts = len(runs.diverged)
-    trials = jax.tree.map(lambda rows: rows[:ALL_TRIALS].reshape(2, -1, restarts), trials)
-    scores = trials.value[:, :_CHOOSING]
-    last, best = jnp.nan_to_num(scores.mean(1), nan=-jnp.inf)
-    fell = best > last + scores[1].std(0) + 0.02 * jnp.abs(best)
-    reached = jnp.where(fell, best, last)
+    which, means, fell = jax.vmap(_choose, 1)(trials.value)
+    reached = jnp.take_along_axis(means, which[:, None], 1)[:, 0]
     winner = reached.argmax()
-    unstable = fell[winner]
-    params = jax.tree.map(lambda a, b: jnp.where(unstable, a, b)[winner], runs.best, runs.params)
-    fresh = jax.tree.map(lambda rows: rows[unstable.astype(int), _CHOOSING:, winner], trials)
+    params = _candidate(which[winner], *jax.tree.map(lambda x: x[winner], (runs, starts)))
+    fresh = jax.tree.map(lambda rows: rows[_COMPARISONS:TRIALS, winner], trials)
     mean = jax.tree.map(jnp.mean, fresh)
     is_formula = (fresh.value == fresh.value[0]).all() & (mean.stderr == 0)
     estimate = unchecked_replace(
@@ -46,5 +67,8 @@ def conclude(runs: Run, trials: Estimate) -> tuple[Any, Estimate, Array, Array, 
         stderr=jnp.where(is_formula, 0, standard_error(fresh.value, mean.stderr)),
         num_samples=_REPORTING * trials.num_samples,
     )
-    code = jnp.where(runs.diverged[winner], DIVERGED, jnp.where(unstable, UNSTABLE, FINISHED))
+    saturated = False if weights is None else is_saturated(means[0, _START], prior, weights)
+    code = jnp.select(
+        [runs.diverged[winner], saturated, fell[winner]], [DIVERGED, SATURATED, UNSTABLE], FINISHED
+    )
     return params, estimate, winner, reached, code

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from bregmi import constraints
 from bregmi.channels import Channel
 from bregmi.core import checks
 from bregmi.core.draws import Plan
@@ -29,7 +30,10 @@ class Problem(Pytree):
     target: dict[str, Array] | Callable[[Array, Channel], Array]
     project: Any
     monitor: Callable[[Channel], Any] | None
-    revives_rows: bool = static()
+    optimizer: Any  # from `as_optimizer`
+    scales: Array | None  # of the features, where the parameters are Φ and there is a prior
+    designs_phi: bool = static()  # the parameters are Φ itself
+    counts_photons: bool = static()  # and it is that of a Poisson channel
     plan: Plan = static()
     method: str = static()
 
@@ -76,3 +80,13 @@ def as_target(target: Target) -> Any:
 
 def with_phi(channel: Channel, phi: Array) -> Channel:
     return unchecked_replace(channel, phi=phi)
+
+
+def as_projection(constraint: Any, counts_photons: bool) -> Any:
+    """One projection for `constraint`, which also keeps a Poisson Φ from going below 0."""
+    project = constraints.combine(constraint)
+    if not counts_photons:
+        return project
+    # A user's own projection may both need Φ ≥ 0 and undo it.
+    bound = constraints.nonnegative()
+    return constraints.combine([bound, project, bound] if project.is_custom else [bound, project])

@@ -40,7 +40,7 @@ DIVERGENCE = (
 )
 
 
-def describe(codes: Array) -> tuple[str, str]:
+def describe(codes: Array | int) -> tuple[str, str]:
     """The status and the message of the worst of `codes`."""
     return _STATUSES[max(np.unique(codes).tolist(), key=list(_STATUSES).index)]
 

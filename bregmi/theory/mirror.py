@@ -57,8 +57,7 @@ def mirror_descent(
 
         return optax.stateless(update)
 
-    # With the rate in its state, `design` knows this from a plain gradient step, and hands it only
-    # the feasible part of the gradient. Otherwise it would settle away from a constrained optimum.
+    # This takes a schedule too, and keeps the rate in the state that saved designs hold.
     return optax.inject_hyperparams(at_rate)(
         learning_rate if callable(learning_rate) else 1.0 * learning_rate
     )
