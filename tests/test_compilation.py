@@ -16,6 +16,7 @@ import bregmi as bm
 from bregmi.core import compilation
 from bregmi.core.numerics import compiled
 from bregmi.core.pytree import as_argument
+from bregmi.sklearn import InformationProjection
 
 KEY = jax.random.key(0)
 ATOMS = bm.Discrete([0.5, 0.3, 0.2], [[1.0, 0], [0, 2], [1, 1]])
@@ -143,3 +144,19 @@ def test_padding_changes_no_draw():
         return simulation, y, bm.posterior(KEY, channel, mixture, y).sample(KEY, 3)
 
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), draws(), jax.jit(draws)())
+
+
+@pytest.mark.slow
+def test_estimators_share_programs_between_row_counts():
+    X, y = np.random.default_rng(0).gamma(2.0, size=(64, 4)), np.arange(64) % 2
+
+    def use(rows):
+        fitted = InformationProjection(2, channel="poisson", steps=2).fit(X[:rows], y[:rows])
+        fitted.predict(X[:rows])
+        bm.Discrete.fit(KEY, X[:rows], y[:rows])
+
+    use(40)
+    with compilations() as events:
+        use(41)
+        use(50)
+    assert not events

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from bregmi.channels import Channel, PoissonChannel
 from bregmi.core import checks
+from bregmi.core.numerics import compiled
 from bregmi.core.pytree import Pytree, assemble, unchecked_replace
 
 
@@ -73,7 +74,7 @@ class Micromirrors(Pytree):
         return _show(self, params)
 
 
-@jax.jit
+@compiled()
 def _show(mirrors: Micromirrors, params: dict[str, Array]) -> PoissonChannel:
     times = mirrors.times(params)
     phi = times[:, None] * _link(params["logits"], mirrors.rounded)

@@ -43,7 +43,7 @@ class Discrete(Prior):
         atoms = checks.as_array("X", X)
         checks.check_shape("X", atoms, (None, None))
         labels = None if y is None else class_indices(y, len(atoms))
-        return cls(np.full(len(atoms), 1 / len(atoms), atoms.real.dtype), atoms, labels)
+        return cls(np.full(len(atoms), 1 / len(atoms), np.finfo(atoms.dtype).dtype), atoms, labels)
 
     @property
     def dimension(self) -> int:

@@ -6,6 +6,7 @@ from scipy.special import softmax
 
 from bregmi import constraints
 from bregmi.channels import PoissonChannel
+from bregmi.core.padding import padded_size
 from bregmi.optimize import design
 from bregmi.optimize.moments import clearly_less, principal_axes
 from bregmi.priors import Discrete, GammaTopics, Prior
@@ -32,7 +33,7 @@ def photon_sensor(
     order = order if known else order[np.argsort(totals[order] == 0, kind="stable")]
     order = order[: np.clip(_DECODER_ENTRIES // task.X.shape[1], _DESIGN_ATOMS, _DECODER_ATOMS)]
     check_entries("the prior's atoms", len(order), task.X.shape[1])
-    slots, order = len(order), order if known else order[totals[order] > 0]
+    slots, order = padded_size(len(order)), order if known else order[totals[order] > 0]
     light = as_table(task.X[order])
     light *= gain if known else gain * totals.mean() / totals[order, None]
     classes = None if task.classes is None else task.classes[order]
