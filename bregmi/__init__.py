@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bregmi import constraints
     from bregmi.binary import BinaryDesign, LogisticLink, Micromirrors, design_binary, design_masks
-    from bregmi.channels import Channel, GaussianChannel, PoissonChannel, Simulation, simulate
+    from bregmi.channels import (
+        CameraChannel,
+        Channel,
+        GaussianChannel,
+        LikelihoodChannel,
+        PoissonChannel,
+        Simulation,
+        simulate,
+    )
     from bregmi.core.covariance import LowRank
     from bregmi.inference import (
         Estimate,
@@ -50,6 +58,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BinaryDesign",
+    "CameraChannel",
     "Channel",
     "Design",
     "Discrete",
@@ -59,6 +68,7 @@ __all__ = [
     "GaussianChannel",
     "GaussianMixture",
     "History",
+    "LikelihoodChannel",
     "LogNormalMixture",
     "LogisticLink",
     "LowRank",

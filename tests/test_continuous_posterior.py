@@ -41,7 +41,7 @@ def test_lognormal(key, method, tolerance):
     elif method == "nuts":
         assert result.diagnostics["divergences"] == 0
     else:
-        assert result.diagnostics["ess"] > 10_000
+        assert result.diagnostics["ess"] > 5_000  # components share their draws, which count once
 
 
 def test_laplace_leaves_a_saddle(key):

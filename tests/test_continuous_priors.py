@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import bregmi as bm
-from bregmi.inference.streams import Stream
 from bregmi.priors.gamma import log_gamma_at, quantile_table
 
 SCORES = np.linspace(-3, 3, 13, dtype=np.float32)
@@ -22,18 +21,6 @@ def test_gamma_quantiles(power):
     shape = 10.0**power
     levels = stats.gamma.cdf(np.exp(np.asarray(log_quantiles(np.float32(shape)), float)), shape)
     np.testing.assert_allclose(levels, stats.norm.cdf(SCORES), atol=5e-4)
-
-
-def test_streams_are_normal_and_independent():
-    """Neighbouring keys, branches and entries are the cases that a weak hash would tie."""
-
-    def draw(seed, number):
-        return Stream.of(jax.random.key(seed)).branch(number).normals((4000,), np.float32)
-
-    draws = np.asarray(jax.jit(jax.vmap(draw))(*np.indices((8, 8)).reshape(2, -1)), float)
-    assert stats.kstest(draws.ravel(), "norm").pvalue > 1e-3
-    rows = np.concatenate([draws[:, 1:], draws[:, :-1]])
-    assert np.abs(np.corrcoef(rows) - np.eye(128)).max() < 5 / 4000**0.5
 
 
 def test_normal_forms_draw_from_their_distributions(key):

@@ -54,7 +54,7 @@ MISTAKES = [
     ("method", lambda: bm.estimate(KEY, COUNTS, ATOMS, method="magic")),
     ("num_samples", lambda: bm.estimate(KEY, COUNTS, ATOMS, num_samples=0)),
     ("num_samples", lambda: bm.estimate(KEY, COUNTS, ATOMS, num_samples=10**12)),
-    ("GaussianMixture", lambda: bm.estimate(KEY, COUNTS, GAUSSIAN)),
+    ("GaussianMixture", lambda: bm.estimate(KEY, COUNTS, GAUSSIAN.circular())),
     ("negative", lambda: bm.posterior(KEY, COUNTS, ATOMS, [-1])),
     ("fractional", lambda: bm.posterior(KEY, COUNTS, ATOMS, [0.5])),
     ("y must have shape", lambda: bm.posterior(KEY, COUNTS, ATOMS, [1, 2])),

@@ -1,47 +1,59 @@
 """The vector Poisson channel (Wang et al., eq 1)."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from jax import Array
+from jax.scipy.special import xlogy
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from bregmi.channels.base import Channel
+from bregmi.channels.photons import PhotonChannel
 from bregmi.core import checks
-from bregmi.core.derivatives import no_derivative
-from bregmi.core.sampling import poisson_quantile, uniforms
 from bregmi.core.settings import precise
+from bregmi.noise import NoiseModel, PoissonNoise
 
 
-class PoissonChannel(Channel):
+class PoissonChannel(PhotonChannel):
     """Y ~ Pois(ΦX + λ), independently in each row. Counts are stored as floats.
 
+    Under a `GaussianMixture`, whose signals can be negative, the rates are max(ΦX, 0) + λ.
+
     Args:
-        phi: (m, n), not negative.
+        phi: (m, n), not negative; or a function from one signal to its m rates.
         dark_current: λ, the mean count with no signal: a scalar or (m,), not negative.
     """
 
-    dark_current: Array
+    def likelihood(self, means: Array) -> Any:
+        import numpyro.distributions as dist
 
-    def __init__(self, phi: ArrayLike, dark_current: ArrayLike = 0.0) -> None:
-        self._set_phi(phi, real=True)
-        checks.check_nonnegative("phi of a Poisson channel", self.phi)
-        dark_current = checks.as_array("dark_current", dark_current, like=self.phi, real=True)
-        checks.check_shape("dark_current", dark_current, (), (len(self.phi),))
-        checks.check_nonnegative("dark_current", dark_current)
-        self._set(dark_current=dark_current)
+        return dist.Poisson(means)
 
-    @precise
-    def rates(self, x: Array) -> Array:
-        """Mean counts (..., m) of the signals `x` (..., n)."""
-        return x @ self.phi.T + self.dark_current
+    @property
+    def has_poisson_noise(self) -> bool:  # type: ignore[override]
+        return not self._overrides(PoissonChannel, "likelihood", "noise_model")
 
-    def measure(self, key: Array, x: Array) -> Array:
-        reason = "Poisson counts have no pathwise derivative; differentiate mutual_information"
-        rates = no_derivative(self.rates(x), reason)
-        return poisson_quantile(uniforms(key, rates.shape, rates.dtype), rates)
+    def noise_model(self) -> NoiseModel:
+        is_own = self._overrides(PoissonChannel, "likelihood")
+        return super().noise_model() if is_own else PoissonNoise()
 
     def as_measurements(self, y: ArrayLike) -> Array:
+        if not self.has_poisson_noise:
+            return super().as_measurements(y)
+        checks.require("y", checks.as_array("y", y), np.isrealobj, "hold real counts")
         y = super().as_measurements(y)
-        checks.require("y", y, np.isrealobj, "hold real counts")
         checks.require("y", y, lambda y: y >= 0, "hold counts, but some are negative")
         checks.require("y", y, lambda y: y == np.floor(y), "hold counts, but some are fractional")
         return y
+
+    def bregman_generator(self) -> Callable[[Array], Array]:
+        if self.is_linear and self.has_poisson_noise:
+            return Partial(_generator, self)
+        return super().bregman_generator()
+
+
+@precise
+def _generator(channel: PoissonChannel, x: Array) -> Array:
+    checks.check_shape("x", x, channel.phi.shape[1:])
+    return xlogy(x, channel.rates(x)[:, None])

@@ -3,8 +3,7 @@
 import jax
 from jax import Array
 
-from bregmi.channels.base import Channel, check_problem
-from bregmi.channels.gaussian import GaussianChannel
+from bregmi.channels.base import Channel, check_problem, raise_if_nan
 from bregmi.core import checks
 from bregmi.core.numerics import common_dtype, compiled
 from bregmi.core.padding import with_padded_count
@@ -24,19 +23,17 @@ class Simulation(Pytree):
 
 def simulate(key: Array, channel: Channel, prior: Prior, *, num_samples: int = 1000) -> Simulation:
     """Draw `num_samples` signals from `prior` and measure each through `channel`."""
-    check_problem(channel, prior)
+    channel = check_problem(channel, prior)
     key, count = checks.as_key(key), checks.as_count("num_samples", num_samples)
     draws = with_padded_count(lambda size: _simulate(key, channel, prior, size), count)
-    checks.require("prior", draws.y, lambda y: y == y, "give rates phi @ x that are not negative")
+    raise_if_nan(draws.y, channel)
     return draws
 
 
 @compiled("num_samples")
 def _simulate(key: Array, channel: Channel, prior: Prior, num_samples: int) -> Simulation:
     signal_key, noise_key = jax.random.split(key)
-    if isinstance(prior, GaussianMixture) and common_dtype(channel).kind == "c":
+    if isinstance(prior, GaussianMixture) and common_dtype(channel, prior).kind == "c":
         prior = prior.circular()
     x, labels = prior.sample(signal_key, num_samples)
-    if isinstance(channel, GaussianChannel):
-        return Simulation(x, labels, *channel.measure_with_nuisance(noise_key, x))
-    return Simulation(x, labels, channel.measure(noise_key, x))
+    return Simulation(x, labels, *channel.measure_with_nuisance(noise_key, x, prior.is_signed))

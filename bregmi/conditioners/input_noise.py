@@ -17,9 +17,7 @@ from bregmi.conditioners.base import Belief, Conditioner
 from bregmi.core import covariance
 from bregmi.core.factor import factorize
 from bregmi.core.pytree import assemble, unchecked_replace
-from bregmi.inference.sensor import has_draws
 from bregmi.priors import GaussianMixture, Prior
-from bregmi.priors.lognormal import normal_decoder, normals_for
 
 
 class Joint(Prior):
@@ -46,20 +44,24 @@ class Joint(Prior):
     @property
     def latent_dimension(self) -> int | None:
         own = self.signal.latent_dimension
-        return None if own is None else own + normals_for(self.noise)
+        return None if own is None else own + self.noise.latent_dimension
 
     def decoder(self) -> Partial:
         # An empty array carries the sizes, which must stay static.
         sizes = jnp.zeros((0, len(self.noise.weights), self.signal.latent_dimension or 0))
-        return Partial(_decode, self.signal.decoder(), normal_decoder(self.noise), sizes)
+        return Partial(_decode, self.signal.decoder(), self.noise.decoder(), sizes)
 
-    def sample_each(self, key: Array, draws: int) -> Array:
+    def sample_each(self, key: Array, draws: int, common: bool = False) -> Array:
         signal_key, noise_key = jax.random.split(key)
         count, kinds = len(self.signal.weights), len(self.noise.weights)
-        x = self.signal.sample_each(signal_key, kinds * draws).reshape(count * kinds, draws, -1)
-        components = jnp.tile(jnp.repeat(jnp.arange(kinds), draws), count)
-        noise = self.noise.sample_components(noise_key, components)
-        return jnp.concatenate([x, noise.reshape(count * kinds, draws, -1)], -1)
+        x = self.signal.sample_each(signal_key, kinds * draws, common).reshape(
+            count * kinds, draws, -1
+        )
+        noise = self.noise.sample_each(noise_key, draws if common else count * draws)
+        noise = jnp.broadcast_to(
+            noise.reshape(kinds, -1, draws, noise.shape[-1]), (kinds, count, draws, noise.shape[-1])
+        )
+        return jnp.concatenate([x, noise.swapaxes(0, 1).reshape(count * kinds, draws, -1)], -1)
 
     def held(self, hold: Callable[[Any], Any]) -> Self:
         return unchecked_replace(self, signal=self.signal.held(hold))
@@ -68,7 +70,7 @@ class Joint(Prior):
         return self.signal.is_valid() & self.noise.is_valid()
 
     def unseen_covariance(self) -> Array | None:
-        unseen = getattr(self.signal, "unseen_covariance", lambda: None)()
+        unseen = self.signal.unseen_covariance()
         return None if unseen is None else jnp.repeat(unseen, len(self.noise.weights), 0)
 
 
@@ -80,7 +82,7 @@ def _decode(signal: Partial, noise: Partial, sizes: Array, normals: Array) -> Ar
 
 
 def needs_joint(channel: Channel, target: str) -> bool:
-    noise = getattr(channel, "input_noise", None)
+    noise = channel.input_noise
     return noise is not None and (len(noise.weights) > 1 or target == "nuisance")
 
 
@@ -103,8 +105,6 @@ def with_input_noise(method: Callable[..., Conditioner]) -> Callable[..., Condit
     """Extend a posterior method to mixtures of input noise, and to the nuisance."""
 
     def run(channel: Any, prior: Prior, target: str) -> Conditioner:
-        if not has_draws(channel, prior):
-            raise ValueError("with input_noise, this needs a GaussianMixture or Discrete prior")
         if not needs_joint(channel, target):
             return method(channel, prior, target)
         if target == "nuisance":
@@ -113,7 +113,8 @@ def with_input_noise(method: Callable[..., Conditioner]) -> Callable[..., Condit
         else:
             wide, joint = in_measurements(channel, prior)
         condition, width = method(wide, joint, "signal")
-        return lambda key, y: _Part(condition(key, y), joint, target == "nuisance"), width
+        is_noise = target == "nuisance"
+        return Conditioner(lambda key, y: _Part(condition(key, y), joint, is_noise), width)
 
     return run
 

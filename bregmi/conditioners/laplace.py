@@ -10,15 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel
-from bregmi.conditioners.base import Belief, Conditioner
-from bregmi.conditioners.importance import WeightedSamples, latent_shape
-from bregmi.conditioners.proposal import Decoder, Problem, decode_all, fit_modes
+from bregmi.conditioners.base import Belief, Conditioner, WeightedSamples
+from bregmi.conditioners.latents import LatentModel
+from bregmi.conditioners.proposal import fit_modes
 from bregmi.core import checks
 from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import epsilon, select, symmetric
 from bregmi.core.sampling import categorical_quantile, uniforms
 from bregmi.core.xla import inner
-from bregmi.inference.sensor import Sensor, sensor_of
 from bregmi.priors import LogNormalMixture, Prior
 
 _MAX_STEPS, _MAX_LATENTS = 60, 4096
@@ -27,14 +26,14 @@ _TOLERANCE = 1e-4  # nats that a Newton step could still gain
 _PAIRS = 512
 
 
-def model(sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array) -> None:
-    """Each component's latent normals, and the likelihood of `y` under each."""
+def numpyro_model(model: LatentModel, y: Array) -> None:
+    """Each component's latent normals, and the likelihood of the standardised `y` under each."""
     import numpyro
 
-    normal = numpyro.distributions.Normal(jnp.zeros(shape, y.dtype)).to_event(1)
-    with numpyro.plate("components", shape[0]):
+    normal = numpyro.distributions.Normal(jnp.zeros(model.shape, y.dtype)).to_event(1)
+    with numpyro.plate("components", model.shape[0]):
         latents = jnp.asarray(numpyro.sample("latents", normal))
-        numpyro.factor("y", sensor.log_likelihood(y, sensor.means(decode(latents))))
+        numpyro.factor("y", model.noise.log_likelihood(y, model.means(latents)))
 
 
 class _Search(NamedTuple):
@@ -48,16 +47,15 @@ class _Search(NamedTuple):
     converged: Array
 
 
-def _find_modes(
-    key: Array, sensor: Sensor, decode: Decoder, shape: tuple[int, int], y: Array
-) -> _Search:
+def _find_modes(key: Array, model: LatentModel, y: Array) -> _Search:
     """Newton's method, damped wherever the curvature is not positive definite."""
     from numpyro.infer.util import compute_log_probs
 
     def log_joint(z: Array) -> Array:
-        sites = compute_log_probs(model, (sensor, decode, shape, y), {}, {"latents": z}, False)[0]
+        sites = compute_log_probs(numpyro_model, (model, y), {}, {"latents": z}, False)[0]
         return sites["latents"] + sites["y"]
 
+    shape = model.shape
     identity = jnp.eye(shape[1], dtype=y.dtype)
     lengths = jnp.array(_STEP_LENGTHS, y.dtype)[:, None]
 
@@ -83,7 +81,7 @@ def _find_modes(
         )
 
     # A symmetric start would stay on the ridge where a saddle lies, so it is nudged off.
-    start = fit_modes(Problem(sensor, decode, shape, y)).point
+    start = fit_modes(model, y).point
     start += 0.02 * jax.random.normal(key, shape, y.dtype)
     zeros, no = jnp.zeros(shape[0], y.dtype), jnp.zeros(shape[0], bool)
     unit = jnp.broadcast_to(identity, (*shape, shape[1]))
@@ -95,31 +93,30 @@ class _Laplace(WeightedSamples):
     """Moments come from mirrored draws, except a log-normal mean, which has a formula."""
 
     def __init__(
-        self, key: Array, prior: Prior, decode: Decoder, fit: _Search, shift: Array
+        self, key: Array, prior: Prior, model: LatentModel, fit: _Search, shift: Array
     ) -> None:
-        self.decode, self.fit = decode, fit
+        self.model, self.fit = model, fit
         count, d = fit.mode.shape
         normals = jax.random.normal(key, (count, _PAIRS, d), fit.mode.dtype)
         x = self._signals(jnp.concatenate([normals, -normals], 1))
         evidence = fit.log_joint + d / 2 * jnp.log(2 * jnp.pi) - fit.factor.half_logdet
         unused = prior.weights == 0
         super().__init__(
-            prior,
             x,
-            jnp.broadcast_to(evidence[:, None], x.shape[:2]),
-            shift,
+            jnp.broadcast_to((evidence + prior.log_weights)[:, None], x.shape[:2]),
+            shift - jnp.log(x.shape[1]),
             converged=(fit.converged | unused).all(),
             positive_definite=(fit.definite | unused).all(),
         )
         if isinstance(prior, LogNormalMixture):
-            peak, push = jax.linearize(decode, fit.mode)
+            peak, push = jax.linearize(model.decode, fit.mode)
             spread = jax.vmap(push, 1, 1)(fit.factor.whitener) / jnp.maximum(peak, 1e-30)[:, None]
             self.means = peak * jnp.exp((spread**2).sum(1) / 2)
         else:
             self.means = x.mean(1)
 
     def _signals(self, normals: Array) -> Array:
-        return decode_all(self.decode, self.fit.mode[:, None] + normals @ self.fit.factor.whitener)
+        return self.model.signals(self.fit.mode[:, None] + normals @ self.fit.factor.whitener)
 
     def mean(self, mask: Array | None = None) -> Array:
         log_joint = self.log_joint[:, 0]
@@ -136,13 +133,14 @@ class _Laplace(WeightedSamples):
 
 
 def laplace(channel: Channel, prior: Prior, target: str) -> Conditioner:
-    sensor, frame = sensor_of(channel)
-    decode, (count, d) = prior.decoder(), latent_shape(prior)
+    model = LatentModel.of(channel, prior)
+    count, d = model.shape
     checks.as_count("for a Laplace fit, the prior's latent dimension", d, high=_MAX_LATENTS)
 
     def condition(key: Array, y: Array) -> Belief:
         search_key, draw_key = jax.random.split(key)
-        fit = _find_modes(search_key, sensor, decode, (count, d), frame(y))
-        return _Laplace(draw_key, prior, decode, fit, sensor.log_peak(y) + frame.log_jacobian)
+        y = model.form.standardize(y)
+        fit = _find_modes(search_key, model, y)
+        return _Laplace(draw_key, prior, model, fit, model.form.log_constant(y))
 
-    return condition, 8 * count * (d + _PAIRS) * max(d, prior.dimension)
+    return Conditioner(condition, 8 * count * (d + _PAIRS) * max(d, prior.dimension))

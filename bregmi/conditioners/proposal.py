@@ -1,46 +1,42 @@
-"""A proposal for each component's latent normals, adapted to one observation.
+"""An importance proposal for each component's latent normals, fitted to one observation.
 
-Y informs at most m directions of the d latents. Along them the proposal is a Gauss-Newton fit,
-which needs only m×m solves; across them it is the prior. Those other directions still bend the
-measurements, so each particle's centre moves to undo that: a shear, which keeps volume.
+Y informs at most m directions of the d latents. Along them the proposal is Student's t about a
+Gauss-Newton fit, and across them it is the prior. The other directions still bend the
+measurements, so each particle's centre moves to undo that. The move is a shear, which keeps
+volume, so the proposal's density stays exact.
+
+All components use the same random numbers, so errors cancel between components that are alike.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bregmi.conditioners.latents import LatentModel, floored_means
 from bregmi.core.factor import Factor, factorize
-from bregmi.core.numerics import diagonals, epsilon, select
+from bregmi.core.numerics import diagonals, epsilon, select, tiny
 from bregmi.core.xla import inner
-from bregmi.inference.sensor import Sensor
-from bregmi.inference.streams import Stream
 
-Decoder = Callable[[Array], Array]
-
-_MAX_STEPS = 24
+# These shape the proposal alone: a poor choice costs particles, which the estimators notice.
+_MAX_STEPS = 48  # heavy tails in eight dimensions take about 20
 _SETTLED = 0.1  # nats gained by a step
-_RETREAT = 0.3
+_FIRST_RADIUS, _RETREAT = 2.0, 0.3  # of the trust region, in prior deviations of any one latent
 _MOST_SHIFT = 3.0  # prior deviations; beyond them a shear has run away
-# Student's t, because a Poisson posterior has one heavy tail and the fit is only approximate.
-_FREEDOM = 8
-
-
-def decode_all(decode: Decoder, latents: Array) -> Array:
-    """Signals (K, S, n) from latents (K, S, d)."""
-    return jax.vmap(decode, 1, 1)(latents)
+# Of Student's t. Fewer cover a skewed posterior better, and waste more particles on a normal one.
+FREEDOM = 8
 
 
 class Fit(NamedTuple):
     """Each component linearised at a point near its mode, in r = min(m, d) directions."""
 
     point: Array  # (K, d)
+    height: Array  # (K,), the log-posterior there, up to a constant
     means: Array  # (K, m), at the point
     basis: Array  # (K, r, d), orthonormal rows or zeros
-    slopes: Array  # (K, m, r), of the natural parameter along the basis
+    slopes: Array  # (K, m, r), of the noise model's link along the basis
     weighted: Array  # the slopes times the likelihood's curvature
     factor: Factor  # of the posterior precision along the basis
     along: Array  # (K, r), the point's coordinates
@@ -52,148 +48,177 @@ class Fit(NamedTuple):
         return jnp.abs(self.slopes.mT @ self.weighted).sum(-1).max(-1)
 
 
-class Problem(NamedTuple):
-    """One observation `y` of signals `decode(latents)`, for latents of `shape` (K, d)."""
-
-    sensor: Sensor
-    decode: Decoder
-    shape: tuple[int, int]
-    y: Array
-
-    def means(self, latents: Array) -> Array:
-        return self.sensor.means(decode_all(self.decode, latents))
-
-    def curvature(self, means: Array) -> Array:
-        """In the natural parameter. The secant to y lets one step cross orders of magnitude."""
-        if self.sensor.offset is None:
-            return jnp.ones_like(means)
-        logs = self.sensor.contrast(jnp.maximum(self.y, 1), means)
-        return jnp.where((self.y > 0) & (logs != 0), (self.y - means) / logs, means)
-
-
 class _Search(NamedTuple):
     number: Array | int
     settled: Array
-    length: Array  # the share of the way from the best point to its goal
+    radius: Array
     trial: Array
     best: Array
-    goal: Array
-    record: Array  # the log-posterior at the best point
+    goal: Array  # of a whole step from the best point
+    height: Array  # the log-posterior at the best point
     means: Array
     slopes: Array
 
 
-def typical_lift(sensor: Sensor, decode: Decoder, x: Array, d: int) -> Array | float:
+def mean_to_median(model: LatentModel, x: Array, rows: int) -> Array | float:
     """How much the uninformed latents raise an intensity, (K, n), from prior draws `x` (K, S, n).
 
-    A mode in many dimensions is darker than a typical draw, so the fit is made to lifted signals.
+    A mode in many dimensions is darker than a typical draw, so the fit is made to signals that are
+    raised by this factor. The power is the share of the latents that y does not inform.
     """
-    if sensor.offset is None or d <= len(sensor.phi):
+    d = model.shape[1]
+    if not (model.noise.counts_photons and model.form.is_linear) or d <= rows:
         return 1.0
-    centre = decode(jnp.zeros((len(x), d), x.dtype))
-    ratio = jnp.where(centre > 0, jnp.clip(x.mean(1) / centre, 1, 4), 1)
-    return ratio ** (1 - len(sensor.phi) / d)
+    median = model.decode(jnp.zeros(model.shape, x.dtype))
+    return jnp.where(median > 0, jnp.clip(x.mean(1) / median, 1, 4), 1) ** (1 - rows / d)
 
 
-def fit_modes(problem: Problem, lift: Array | float = 1.0) -> Fit:
-    (count, d), y = problem.shape, problem.y
-    point, means, slopes = _search(problem, lift)
+def fit_modes(
+    model: LatentModel, y: Array, raised: Array | float = 1.0, start: Array | None = None
+) -> Fit:
+    """Search from `start` (d,); by default from near the prior's centre."""
+    count, d = model.shape
+    if start is None:
+        # The centre itself can be a stationary point, as it is for a quadratic Φ.
+        start = jnp.sin(jnp.arange(1, d + 1, dtype=y.dtype)) * (0 if model.form.is_linear else 0.1)
+    end = _search(model, y, raised, jnp.broadcast_to(start, model.shape))
+    point, slopes = end.best, end.slopes
     basis, along = jnp.broadcast_to(jnp.eye(d, dtype=y.dtype), (count, d, d)), point
     if d > len(y):
         basis = _orthonormal_rows(slopes)
         slopes, along = slopes @ basis.mT, inner(basis, point[:, None])
-    weighted = slopes * problem.curvature(means)[..., None]
-    factor = factorize(_regularised(slopes.mT @ weighted))
-    centre = along + _solve(factor, inner(slopes, (y - means)[..., None], 1) - along)
-    return Fit(point, means, basis, slopes, weighted, factor, along, centre)
+    score, curvature = model.noise.working_terms(y, end.means)
+    weighted = slopes * curvature[..., None]
+    factor = factorize(_plus_identity(slopes.mT @ weighted))
+    step = _solve(factor, inner(slopes, score[..., None], 1) - along)
+    centre = along + step * jnp.minimum(end.radius / _largest(step), 1)[:, None]
+    return Fit(point, end.height, end.means, basis, slopes, weighted, factor, along, centre)
 
 
-def _search(problem: Problem, lift: Array | float) -> tuple[Array, Array, Array]:
-    """A point near each mode, its mean measurements, and the slopes of their natural parameter.
+def _linearize(model: LatentModel, z: Array, raised: Array | float, m: int) -> tuple[Array, Array]:
+    """The means at `z`, and the Jacobian of their link, (K, m, d)."""
 
-    Gauss-Newton steps start from the prior's centre, and are shortened wherever they do not help.
-    """
-    sensor, decode, (count, d), y = problem
-    rows = jnp.broadcast_to(sensor.phi, (count, *sensor.phi.shape))
+    def link(z: Array) -> tuple[Array, Array]:
+        means = floored_means(model.form, raised * model.decode(z))
+        return model.noise.link(means, jax.lax.stop_gradient(means)), means
+
+    count, d = z.shape
+    identity = jnp.broadcast_to(jnp.eye(min(m, d), dtype=z.dtype), (count, min(m, d), min(m, d)))
+    if d <= m:
+        _, push, means = jax.linearize(link, z, has_aux=True)
+        return means, jax.vmap(push, 1, 2)(identity)
+    _, pull, means = jax.vjp(link, z, has_aux=True)
+    return means, jax.vmap(pull, 1, 1)(identity)[0]
+
+
+def _gauss_newton_step(slopes: Array, score: Array, curvature: Array, z: Array) -> Array:
+    """The move to the peak of the quadratic fit, by a system of the smaller size."""
+    root = jnp.sqrt(jnp.maximum(curvature, 1e-30))
+    rows, residuals = slopes * root[..., None], score / root
+    if z.shape[1] <= score.shape[1]:
+        factor = factorize(_plus_identity(rows.mT @ rows))
+        return _solve(factor, inner(rows, residuals[..., None], 1) - z)
+    factor = factorize(_plus_identity(rows @ rows.mT))
+    return inner(rows, _solve(factor, residuals + inner(rows, z[:, None]))[..., None], 1) - z
+
+
+def _search(model: LatentModel, y: Array, raised: Array | float, start: Array) -> _Search:
+    """Gauss-Newton steps in a trust region, for all components at once."""
+    (count, d), m = model.shape, len(y)
 
     def step(state: _Search) -> _Search:
-        z, record = state.trial, state.record
-        x, pull = jax.vjp(lambda z: lift * decode(z), z)
-        means, slopes = sensor.means(x), jax.vmap(pull, 1, 1)(rows)[0]
-        slopes = slopes if sensor.offset is None else slopes / means[..., None]
-        root = jnp.sqrt(problem.curvature(means))
-        factor = factorize(_regularised((slopes @ slopes.mT) * root[..., None] * root[:, None]))
-        solved = _solve(factor, (y - means) / root + root * inner(slopes, z[:, None]))
-        goal = inner(slopes, (root * solved)[..., None], 1)
-        score, move = (
-            sensor.log_likelihood(y, means) - (z**2).sum(-1) / 2,
-            ((goal - z) ** 2).sum(-1),
+        z = state.trial
+        means, slopes = _linearize(model, z, raised, m)
+        score, curvature = model.noise.working_terms(y, means)
+        move = _gauss_newton_step(slopes, score, curvature, z)
+        height, length = (
+            model.noise.log_likelihood(y, means) - (z**2).sum(-1) / 2,
+            (move**2).sum(-1),
         )
-        better = (score >= record) & (move < jnp.inf)
+        better = (height >= state.height) & (length < jnp.inf)
         # A component that is hopelessly behind need not settle, nor one that a shear will finish.
-        enough = _SETTLED + 0.05 * jnp.maximum(record.max() - score - 10, 0)
+        enough = _SETTLED + 0.05 * jnp.maximum(state.height.max() - height - 10, 0)
         # A step that overshoots can gain little too, but the next one then promises much.
-        promise = ((root * inner(slopes, (goal - z)[:, None])) ** 2).sum(-1) / 2
-        close = (score - record < enough) & (promise < 10 * enough) | (
-            move < (0.1 if d > len(y) else 1e-8)
+        promise = inner(curvature, inner(slopes, move[:, None]) ** 2) / 2
+        close = (height - state.height < enough) & (promise < 10 * enough)
+        close |= length < 0.1 if d > m else promise + length < _SETTLED**2
+        taken = _largest(z - state.best)
+        grown = jnp.where(state.number > 0, jnp.maximum(state.radius, 2 * taken), state.radius)
+        radius = jnp.where(better, grown, _RETREAT * taken)
+        kept = state.best, state.goal, state.height, state.means, state.slopes
+        found = z, z + move, height, means, slopes
+        best, goal, height, means, slopes = jax.vmap(select)(
+            better | (state.number == 0), found, kept
         )
-        settled = state.settled | better & close
-        length = jnp.where(better, jnp.minimum(2 * state.length, 1), _RETREAT * state.length)
-        best, goal = select(better[:, None], (z, goal), (state.best, state.goal))
-        moving = ~settled & (state.number < _MAX_STEPS - 2) & (length > 1e-3)
-        trial = jnp.where(moving[:, None], best + length[:, None] * (goal - best), best)
-        record = jnp.where(better, score, record)
-        return _Search(state.number + 1, settled, length, trial, best, goal, record, means, slopes)
+        settled = state.settled | better & close | (radius < epsilon(y))
+        share = jnp.where(settled, 0, jnp.minimum(radius / _largest(goal - best), 1))
+        trial = best + share[:, None] * (goal - best)
+        return _Search(state.number + 1, settled, radius, trial, best, goal, height, means, slopes)
 
-    zeros, ones = jnp.zeros((count, d), y.dtype), jnp.ones(count, y.dtype)
-    blank = (jnp.zeros((count, len(y), *rest), y.dtype) for rest in [(), (d,)])
-    start = _Search(0, ones < 0, ones, zeros, zeros, zeros, -jnp.inf * ones, *blank)
-    end = jax.lax.while_loop(lambda s: ~s.settled.all() & (s.number < _MAX_STEPS), step, start)
-    return end.best, end.means, end.slopes
+    ones = jnp.ones(count, y.dtype)
+    blank = (jnp.zeros((count, m, *rest), y.dtype) for rest in [(), (d,)])
+    first = _Search(0, ones < 0, _FIRST_RADIUS * ones, start, start, start, -jnp.inf * ones, *blank)
+    return jax.lax.while_loop(lambda s: ~s.settled.all() & (s.number < _MAX_STEPS), step, first)
+
+
+def _largest(moves: Array) -> Array:
+    return jnp.maximum(jnp.abs(moves).max(-1), tiny(moves))
 
 
 def _solve(factor: Factor, vectors: Array) -> Array:
     return inner(factor.whitener, inner(factor.whitener, vectors[:, None])[..., None], 1)
 
 
-def mirrored_pairs(
-    stream: Stream, problem: Problem, fit: Fit, normals: Array, given: Array | None = None
-) -> tuple[Array, Array]:
-    """Latents (K, 2 S, d), first halves first, and the log of prior over proposal at each.
+def normals_per_pair(model: LatentModel, rows: int) -> int:
+    d = model.shape[1]
+    return min(rows, d) + FREEDOM + (d if d > rows else 0)
 
-    A pair keeps the uninformed part of its row of `normals` (K, S, d). Where `given` (K, S) is
-    true, its first half is that row itself.
+
+def mirrored_pairs(
+    model: LatentModel, fit: Fit, normals: Array, own: tuple[Array, Array] | None = None
+) -> tuple[Array, Array]:
+    """Latents (K, S, 2, d), and the log of prior over proposal at each, (K, S, 2).
+
+    The two of a pair lie on opposite sides of the centre, and share their uninformed part.
+
+    Args:
+        normals: (S, `normals_per_pair`).
+        own: a component, and latents (d,) that are to be its first particle. The other components
+            then get the particle that the same random numbers would have given them.
     """
     basis, factor, rank = fit.basis, fit.factor, fit.basis.shape[1]
-    fresh = stream.normals((*normals.shape[:2], rank + _FREEDOM), normals.dtype)
-    offsets = fresh[..., :rank] * jax.lax.rsqrt((fresh[..., rank:] ** 2).mean(-1))[..., None]
-    along, centres = normals, fit.centre[:, None]
-    if rank < normals.shape[-1]:
-        along = normals @ basis.mT
-        across = normals - along @ basis
-        centres = _straightened(problem, fit, across)
-        # A direction that the basis dropped moves nothing, so a spare normal stands for it.
-        along += jnp.where(basis.any(-1)[:, None], 0, fresh[..., :rank])
-    if given is not None:
-        offsets = jnp.where(given[..., None], (along - centres) @ factor.root, offsets)
-    signs = jnp.array([1, -1], normals.dtype)[:, None, None]
-    along = centres[:, None] + signs * (offsets @ factor.whitener)[:, None]
-    latents = along if rank == normals.shape[-1] else across[:, None] + along @ basis[:, None]
-    power = (_FREEDOM + rank) / 2
-    constant = math.lgamma(power) - math.lgamma(_FREEDOM / 2) - rank * math.log(_FREEDOM / 2) / 2
-    density = constant - power * jnp.log1p((offsets**2).sum(-1) / _FREEDOM)
-    ratios = -(along**2).sum(-1) / 2 - (density + factor.half_logdet[:, None])[:, None]
-    return latents.reshape(len(normals), -1, normals.shape[-1]), ratios.reshape(len(normals), -1)
+    offsets, scales, whole = jnp.split(normals, [rank, rank + FREEDOM], -1)
+    spare, offsets = offsets[0], offsets * jax.lax.rsqrt((scales**2).mean(-1, keepdims=True))
+    centres, is_partial = fit.centre[:, None], rank < model.shape[1]
+    if own is not None:
+        component, given = own
+        own_basis = basis[component]
+        along = own_basis @ given if is_partial else given
+    if is_partial:
+        if own is not None:
+            whole = whole.at[0].set(given + (whole[0] - given) @ own_basis.T @ own_basis)
+            # A direction that the basis dropped moves nothing, so a spare normal stands for it.
+            along += jnp.where(own_basis.any(-1), 0, spare)
+        across = whole - whole @ basis.mT @ basis
+        centres = _sheared_centres(model, fit, across)
+    if own is not None:
+        offsets = offsets.at[0].set((along - centres[component, 0]) @ factor.root[component])
+    signs = jnp.array([1, -1], normals.dtype)[:, None]
+    along = centres[:, :, None] + signs * (offsets @ factor.whitener)[:, :, None]
+    latents = across[:, :, None] + along @ basis[:, None] if is_partial else along
+    power = (FREEDOM + rank) / 2
+    constant = math.lgamma(power) - math.lgamma(FREEDOM / 2) - rank * math.log(FREEDOM / 2) / 2
+    density = constant - power * jnp.log1p((offsets**2).sum(-1) / FREEDOM)
+    return latents, -(along**2).sum(-1) / 2 - (density + factor.half_logdet[:, None])[..., None]
 
 
-def _straightened(problem: Problem, fit: Fit, across: Array) -> Array:
+def _sheared_centres(model: LatentModel, fit: Fit, across: Array) -> Array:
     """Centres (K, S, r) that undo how `across` bends the measurements, to within their noise."""
     gain, centre = fit.weighted @ fit.factor.precision, fit.centre[:, None]
-    rounds = jnp.clip(jnp.log(fit.stiffness.max() + 1) - 4, 1, _MAX_STEPS)
+    rounds = jnp.clip(jnp.log(fit.stiffness.max() + 1) - 4, 1, 24)
 
     def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        means = problem.means(across + state[1] @ fit.basis)
-        bend = problem.sensor.contrast(means, fit.means[:, None])
+        bend = model.noise.link(model.means(across + state[1] @ fit.basis), fit.means[:, None])
         bend -= (state[1] - fit.along[:, None]) @ fit.slopes.mT
         shift = jnp.where(jnp.isfinite(bend), bend, 0) @ gain
         return state[0] + 1, centre - jnp.clip(shift, -_MOST_SHIFT, _MOST_SHIFT)
@@ -202,7 +227,7 @@ def _straightened(problem: Problem, fit: Fit, across: Array) -> Array:
     return jax.lax.while_loop(lambda state: state[0] <= rounds, refine, (jnp.int32(1), start))[1]
 
 
-def _regularised(gram: Array) -> Array:
+def _plus_identity(gram: Array) -> Array:
     """I + `gram`, raised just enough to stay definite when it is huge and singular."""
     size = gram.shape[-1]
     extra = 1 + 8 * size * epsilon(gram) * diagonals(gram)

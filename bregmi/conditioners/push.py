@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.channels import GaussianChannel
+from bregmi.channels import Channel, GaussianChannel
 from bregmi.core import covariance
 from bregmi.core.checks import DEFINITENESS_TOLERANCE, as_count
 from bregmi.core.factor import Factor, factorize, rough_whitener
 from bregmi.core.numerics import adjoint, all_finite, common_dtype, diagonals, symmetric
-from bregmi.priors import Discrete, GaussianMixture
+from bregmi.priors import Discrete, GaussianMixture, Prior
 
 Source = GaussianMixture | Discrete
 
@@ -43,12 +43,21 @@ def locations(source: Source) -> Array:
     return source.atoms if isinstance(source, Discrete) else source.means
 
 
-def roles(channel: GaussianChannel, prior: Source, target: str) -> tuple[Source, Source | None]:
+def has_gaussian_output(channel: Channel, prior: Prior) -> bool:
+    """Whether Y is a mixture of Gaussians."""
+    if not (channel.is_linear and channel.has_gaussian_noise):
+        return False
+    closed = isinstance(prior, Discrete | GaussianMixture)
+    return closed or jax.eval_shape(lambda prior: prior.as_gaussians(), prior) is not None
+
+
+def roles(channel: GaussianChannel, prior: Prior, target: str) -> tuple[Source, Source | None]:
     """The source that `target` is about, and the one that interferes with it."""
+    source = prior if isinstance(prior, Discrete) else prior.as_gaussians()
     if target != "nuisance":
-        return prior, channel.input_noise
+        return source, channel.input_noise
     assert channel.input_noise is not None
-    return channel.input_noise, prior
+    return channel.input_noise, source
 
 
 def project(

@@ -4,22 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.channels import Channel, PoissonChannel
+from bregmi.channels import PoissonChannel
 from bregmi.conditioners.base import Belief, Conditioner
 from bregmi.core.numerics import in_whole_batch, log1p_minus, tiny
 from bregmi.core.sampling import categorical_quantile, uniforms
 from bregmi.core.xla import computed_once, inner, log_sum
-from bregmi.inference.families import floor_rates, poisson_log_likelihood
-from bregmi.inference.sensor import Sensor
-from bregmi.priors import GammaTopics, Prior
+from bregmi.noise.exponential import PoissonNoise, poisson_log_prob
+from bregmi.priors import GammaTopics
 from bregmi.priors.gamma import log_density_change, log_nodes
 
 _NEWTON_STEPS = 8
 _POSTERIOR_NODES = 96
-
-
-def has_topics(channel: Channel, prior: Prior) -> bool:
-    return isinstance(channel, PoissonChannel) and isinstance(prior, GammaTopics)
 
 
 def topic_model(channel: PoissonChannel, prior: GammaTopics) -> tuple[tuple[Array, ...], Array]:
@@ -32,7 +27,7 @@ def topic_model(channel: PoissonChannel, prior: GammaTopics) -> tuple[tuple[Arra
 
 def _log_density(shape: Array, g: Array) -> Array:
     """Of log g, written as a Poisson probability so that it stays accurate at any shape."""
-    return poisson_log_likelihood(shape + 1, g) + jnp.log(shape / g) + jnp.log1p(shape)
+    return poisson_log_prob(shape + 1, g) + jnp.log(shape / g) + jnp.log1p(shape)
 
 
 class GammaScalePosterior:
@@ -69,7 +64,7 @@ class GammaScalePosterior:
         self.probs = masses / masses.sum(1, keepdims=True)
         integrated = inner(self.probs, self.values)
         self.mean = jnp.where(self.is_conjugate, self.shape / self.rate, integrated)
-        self.peak_likelihood = Sensor(light, dark).log_likelihood(y, self.rates)
+        self.peak_likelihood = PoissonNoise().log_likelihood(y, self.rates)
         self.log_evidence = self.peak_likelihood + self.log_mean_change
 
     def _by_row(self) -> tuple[Array, Array]:
@@ -142,19 +137,21 @@ class _Topics(Belief):
         return lengths[:, None] * self.profiles[k], k
 
 
-def topics(channel: PoissonChannel, prior: GammaTopics, target: str) -> Conditioner:
+def condition_topics(channel: PoissonChannel, prior: GammaTopics, target: str) -> Conditioner:
     (exact_light, dark, shape), valid = topic_model(channel, prior)
     # With the floor, counts that no topic could give go to the topics that come closest.
-    light = jnp.where(exact_light > 0, exact_light, floor_rates(exact_light))
-    log_weights = jnp.log(prior.weights / prior.weights.sum()) + jnp.where(valid, 0, jnp.nan)
+    light = jnp.where(
+        exact_light > 0, exact_light, PoissonNoise().floored(exact_light, exact_light.max(0))
+    )
+    log_weights = prior.log_weights + jnp.where(valid, 0, jnp.nan)
 
     def condition(_key: Array, y: Array) -> Belief:
         belief = _Topics(
             prior, log_weights, GammaScalePosterior(light, dark, shape, y, _POSTERIOR_NODES)
         )
         possible = (prior.weights > 0) & ((exact_light + dark > 0) | (y == 0)).all(-1)
-        peak = poisson_log_likelihood(y, y).sum() + jnp.where(possible.any(), 0, -jnp.inf)
+        peak = PoissonNoise().log_constant(y) + jnp.where(possible.any(), 0, -jnp.inf)
         belief.log_evidence = jax.nn.logsumexp(belief.log_joint) + peak
         return belief
 
-    return condition, light.size * _POSTERIOR_NODES + prior.dimension
+    return Conditioner(condition, light.size * _POSTERIOR_NODES + prior.dimension)

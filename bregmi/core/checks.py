@@ -37,6 +37,12 @@ def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], rule: str
         raise ValueError(f"{name} must {rule}")
 
 
+def require_true(flags: Any, message: str) -> None:
+    """Raise `message` if `flags` is concrete and any is false."""
+    if (values := concrete(flags)) is not None and not values.all():
+        raise ValueError(message)
+
+
 @precise
 def as_array(name: str, value: Any, like: Array | None = None, real: bool = False) -> Array:
     """`value` as a finite floating-point array. Python scalars take the precision of `like`."""

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +43,8 @@ ad.primitive_jvps[_refuse] = _raise
 
 
 def _is_float(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def closed_form(evaluate: Callable[[Any, Any, Any], tuple[Array, Any, Any]]) -> Rule:
@@ -50,16 +52,21 @@ def closed_form(evaluate: Callable[[Any, Any, Any], tuple[Array, Any, Any]]) -> 
 
     The result maps the same arguments to `(value, diagnostics)`, and its derivative in `model` is
     `gradient`. `constants` holds keys, labels and draws, and `options` is static. Whatever part
-    of the gradient a caller does not use is compiled away.
+    of the gradient a caller does not use is compiled away. Where `model` has a leaf that is not
+    floating-point, `gradient` has None.
     """
-    evaluate = jax.jit(precise(evaluate), static_argnums=2)
+
+    @functools.partial(jax.jit, static_argnums=2)
+    @precise
+    def of_floats(floats: Any, others: Any, options: Any) -> tuple[Array, Any, Any]:
+        return evaluate(eqx.combine(floats, others[0]), others[1], options)
 
     @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
     def rule(model: Any, constants: Any, options: Any) -> tuple[Array, Any]:
-        return evaluate(model, constants, options)[:2]
+        return of_floats(model, constants, options)[:2]
 
     def forward(model: Any, constants: Any, options: Any) -> tuple[Any, Any]:
-        value, diagnostics, gradient = evaluate(model, constants, options)
+        value, diagnostics, gradient = of_floats(model, constants, options)
         return (value, diagnostics), gradient
 
     @precise
@@ -67,7 +74,22 @@ def closed_form(evaluate: Callable[[Any, Any, Any], tuple[Array, Any, Any]]) -> 
         return jax.tree.map(lambda leaf: cotangents[0] * leaf, gradient), None
 
     rule.defvjp(forward, backward)
-    return _with_forward_mode(rule)
+    differentiable = _with_forward_mode(rule)
+
+    def call(model: Any, constants: Any, options: Any) -> tuple[Array, Any]:
+        floats, others = eqx.partition(model, _is_float)
+        return differentiable(floats, (others, constants), options)
+
+    return call
+
+
+@jax.custom_jvp
+def with_slope(array: Array, slope: Array) -> Array:
+    """Zero, whose derivative in each entry of `array` is the scalar `slope`."""
+    return jnp.zeros((), array.dtype)
+
+
+with_slope.defjvps(lambda tangent, _value, _array, slope: (slope * tangent).sum(), None)
 
 
 def _with_forward_mode(rule: Rule) -> Rule:
@@ -80,6 +102,9 @@ def _with_forward_mode(rule: Rule) -> Rule:
     @precise
     def jvp(options: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
         model, constants = no_derivative(primals, SECOND_ORDER)
+        if hasattr(options, "for_tangents"):  # a rule may skip the slopes that nobody needs
+            is_needed = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents[0])
+            options = options.for_tangents(is_needed)
         outputs, gradient = jax.value_and_grad(rule, has_aux=True)(model, constants, options)
         value, diagnostics = outputs
         pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(tangents[0]), strict=True)

@@ -102,10 +102,10 @@ def _on_devices(function: Callable[[Any], Any], shares: Any, mesh: Mesh | None) 
     return place(place(jax.vmap(function)(place(shares, mesh.axis_names)), mesh.axis_names))
 
 
-def sum_over(term: Callable[[Array], Any], first: Array | int, count: int) -> Any:
+def sum_over(term: Callable[[Array], Any], first: Array | int, count: Array | int) -> Any:
     """Σ term(i) over `count` numbers from `first`, holding one term at a time."""
     first = jnp.asarray(first, jnp.int32)
-    if count == 1:
+    if isinstance(count, int) and count == 1:
         return term(first)
     jitted = jax.jit(term)  # so that the shapes and the loop share one trace
 

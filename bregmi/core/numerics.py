@@ -30,8 +30,8 @@ def tiny(array: Array) -> float:
 
 @precise
 def common_dtype(*trees: Any) -> Any:
-    leaves = jax.tree.leaves(trees)
-    return jnp.result_type(*(x.dtype for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)))
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
+    return jnp.result_type(*(dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)))
 
 
 @precise

@@ -46,6 +46,19 @@ class Pytree:
     def _set(self, **values: Any) -> None:
         vars(self).update(values)
 
+    def _set_fields(self, values: dict[str, Any]) -> None:
+        """Store the fields that a user's subclass declares, with numbers and lists as arrays."""
+        declared = [f for f in dataclasses.fields(self) if f.name not in vars(self)]  # type: ignore[arg-type]
+        defaults = {f.name: f.default for f in declared if f.default is not dataclasses.MISSING}
+        values = defaults | values
+        if set(values) != (names := {field.name for field in declared}):
+            raise ValueError(f"{type(self).__name__} needs exactly the fields {sorted(names)}")
+        for field in declared:
+            value = values[field.name]
+            if not field.metadata.get("static"):
+                value = jax.tree.map(jax.numpy.asarray, value, is_leaf=lambda x: type(x) is list)
+            self._set(**{field.name: value})
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked as the constructor checks them."""
         return type(self)(**(vars(self) | changes))

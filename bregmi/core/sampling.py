@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bregmi.core.derivatives import no_derivative
@@ -67,3 +68,23 @@ def poisson_quantile(u: Array, rate: Array) -> Array:
     offset = spread * z + (1 / 3 + z2 / 6) + (third / spread - z * (1 / 36 + z2 / 72)) / spread
     count = jnp.where(rate < _SUMMED_RATE, summed, jnp.maximum(jnp.floor(rate + offset), 0))
     return computed_once(jnp.where(rate >= 0, count, jnp.nan))
+
+
+def normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return computed_once(normal_quantile(uniforms(key, shape, dtype)))
+
+
+def pilot_key() -> Array:
+    """One fixed key, for decisions that must come out the same whatever the caller's key."""
+    return jax.random.wrap_key_data(np.array([0x5EED, 1], np.uint32), impl="threefry2x32")
+
+
+def fixed_normals(*shape: int, dtype: Any) -> np.ndarray:
+    """Constants that stand for a prior where a few typical draws are enough."""
+    return np.random.default_rng(0).standard_normal(shape).astype(dtype)
+
+
+def key_of(u: Array) -> Array:
+    """A key that is a function of two or more uniform numbers, for samplers that need one."""
+    words = (jnp.stack([u[0], u[-1]]) * 2.0**31).astype(jnp.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -22,10 +22,10 @@ def inner(a: Array, b: Array, axis: int = -1) -> Array:
     return unfused(a * b).sum(axis)
 
 
-def log_sum(logs: Array) -> Array:
-    """Log-sum-exp over the last axis, which compiles to less than `jax.nn`'s."""
-    top = jnp.maximum(logs.max(-1), jnp.finfo(logs.dtype).min)
-    return top + jnp.log(unfused(jnp.exp(logs - top[..., None])).sum(-1))
+def log_sum(logs: Array, axis: int = -1) -> Array:
+    """Log-sum-exp over one axis, which compiles to less than `jax.nn`'s."""
+    top = jnp.maximum(jax.lax.stop_gradient(logs).max(axis), jnp.finfo(logs.dtype).min)
+    return top + jnp.log(unfused(jnp.exp(logs - jnp.expand_dims(top, axis))).sum(axis))
 
 
 def computed_once(finite: Array) -> Array:
@@ -48,3 +48,14 @@ def unbatched(decomposition: Callable) -> Callable:
     can deadlock (fixed upstream in commit 859992407d).
     """
     return jax.custom_batching.sequential_vmap(lambda matrix: tuple(decomposition(matrix)))
+
+
+def without_loops(key: Array) -> Array:
+    """A Philox key from any other.
+
+    On a CPU, each use of a Threefry key compiles a loop of its own, and particles need a dozen.
+    """
+    words = jax.random.key_data(key)
+    # An odd multiplier keeps the first word from cancelling a small change in the last.
+    word = words[-1:] if len(words) == 1 else words[:1] * jnp.uint32(0x9E3779B9) + words[-1:]
+    return jax.random.wrap_key_data(word, impl="philox2x32")

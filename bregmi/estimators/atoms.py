@@ -1,28 +1,35 @@
-"""Information about atoms, on either channel (Wang et al., Theorems 1, 2, 6 and 7).
+"""Information about atoms, under any noise (Wang et al., Theorems 1, 2, 6 and 7).
 
-With posterior weights p_k, the natural parameter θ and the posterior mean μ̂,
+With posterior weights p_k, and g, θ and v as in `NoiseModel`,
 
-    ∂I/∂μ_k = E[ p_k (θ(μ̂_G) − θ(μ̂)) ],
+    ∂I/∂μ_k = E[ p_k v_k (θ(ĝ_G) − θ(ĝ)) ],
 
-where μ̂_G is the posterior mean within the class of atom k, or the atom itself for the signal.
-This is the Bregman form of the gradient, averaged over the posterior.
+where ĝ_G is the posterior mean of g within the class of atom k, or that atom's own for the signal.
+For Gaussian and Poisson noise this is the gradient's Bregman form, averaged over the posterior.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bregmi.channels import Channel
+from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
 from bregmi.core.numerics import tiny
-from bregmi.core.sampling import normal_quantile, poisson_quantile
 from bregmi.core.xla import computed_once, unfused
+from bregmi.estimators.contrasts import Centred, class_contrasts, of_own
+from bregmi.estimators.faint import amplified
 from bregmi.estimators.labels import LabelInformation, Term, can_expand
+from bregmi.estimators.result import Estimate, standard_error, unbiased
 from bregmi.estimators.tiles import in_tiles
-from bregmi.inference.families import Family, Poisson
+from bregmi.noise import ExponentialFamily, NoiseModel
+from bregmi.noise.exponential import Expansion
+from bregmi.priors import Discrete
 
 Kernel = Callable[[Array, Array, Array], tuple[Array, Any]]
 
@@ -30,10 +37,36 @@ Kernel = Callable[[Array, Array, Array], tuple[Array, Any]]
 _FEW = 128
 
 
+def discrete_information(
+    key: Array, channel: Channel, prior: Discrete, target: str, plan: Plan
+) -> Estimate:
+    form, weights = channel.standard_form(prior.is_signed), prior.weights / prior.weights.sum()
+    responses = form.response(prior.atoms)
+    valid = prior.is_valid() & form.noise.is_valid(responses + form.baseline)
+    means, gain = amplified(form.noise, weights, responses[:, None], form.baseline)
+    labels = prior.given_labels if target == "class" else None
+    model = weights, form.noise, means[:, 0]
+    value, stderr = _rule(model, (key, labels), (plan, prior.num_classes))
+    scale = jnp.where(valid, 1 / gain**2, jnp.nan)
+    return unbiased(value * scale, stderr * scale)
+
+
+@closed_form
+def _rule(model: Any, constants: Any, options: tuple[Plan, int]) -> tuple[Array, Array, Any]:
+    (weights, noise, means), (key, labels), (plan, num_classes) = model, constants, options
+    estimator = LabelInformation(weights, labels, num_classes)
+    term = atom_information(key, plan, noise, estimator, noise.floored(means, means.max(0)))
+    (by_weights, by_means), stderr = (
+        term.gradient,
+        standard_error(term.replicates, term.stderr_floor),
+    )
+    return term.replicates.mean(), stderr, (by_weights, term.noise_gradient, by_means)
+
+
 def atom_information(
     key: Array,
     plan: Plan,
-    family: Family,
+    noise: NoiseModel,
     estimator: LabelInformation,
     means: Array,
     repeat: Array | None = None,
@@ -42,7 +75,7 @@ def atom_information(
 
     With `repeat`, the draws are paired with another term's, so the atoms keep their order.
     """
-    estimate = functools.partial(_tiled_information, key, plan, family, repeat)
+    estimate = functools.partial(_tiled_information, key, plan, noise, repeat)
     if means.size <= _FEW:
         return estimate(estimator, means)
     return in_tiles(estimate, estimator, means, means.shape[1])
@@ -51,60 +84,48 @@ def atom_information(
 def _tiled_information(
     key: Array,
     plan: Plan,
-    family: Family,
+    noise: NoiseModel,
     repeat: Array | None,
     estimator: LabelInformation,
     means: Array,
 ) -> Term:
     count, m = means.shape
-    origin = estimator.weights @ means
-    kernel, width = _about_each_draw(family, estimator, means, origin), count * m
+    kernel, width = _entrywise(noise, estimator, means), count * m * noise.width
     if count * m > _FEW:
-        natural = family.natural(means - origin, means, origin)
-        divergence = family.divergence(means - origin, natural, origin)
-        size = (jnp.abs(natural * (means - origin)) + divergence).sum(1).max()
-        fast = _about_one_origin(
-            family, estimator, means, origin, natural, unfused(divergence.sum(1))
-        )
-        kernel = functools.partial(jax.lax.cond, can_expand(size), fast, kernel)
-        width = max(count, width // (16 if estimator.labels is None else min(estimator.tile, 16)))
+        origin = estimator.weights @ means
+        natural = noise.link(means, origin)
+        sizes = jnp.abs(natural * (means - origin)).sum(1)
+        if isinstance(noise, ExponentialFamily):
+            expansion = noise.expand(means, origin[None])
+            fast = _by_products(noise, estimator, means, expansion)
+            is_exact = can_expand((sizes + expansion.divergence).max())
+            kernel = functools.partial(jax.lax.cond, is_exact, fast, kernel)
+            tile = 16 if estimator.labels is None else min(estimator.tile, 16)
+            width, sizes = max(count, width // tile), expansion.divergence
         if repeat is None:
             # Along the line to the farthest atom, which is usually the main axis of the cloud.
             # Neighbours then share a stratum, which cuts the variance for spectra 5 to 40 times.
-            farthest = natural[divergence.sum(1).argmax()]
-            estimator = estimator.stratified_by((means - origin) @ farthest)
+            estimator = estimator.stratified_by((means - origin) @ natural[sizes.argmax()])
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         own = estimator.pick(u[0])
-        y, ratio = draw_measurements(family, u[1:], means[own].T)
+        # Mapped over the last axis, so that the long axis of draws stays the fastest.
+        y, ratio = jax.vmap(noise.weighted_draw, 1, (1, 0))(u[1:], means[own].T)
         return kernel(y, own, weight * ratio)
 
-    series, gradient = average(
-        integrand, key, plan, dimension=m + 1, width=width + m, dtype=means.dtype, repeat=repeat
+    dimension = 1 + noise.uniforms_per_row * m
+    series, (by_weights, (by_noise, by_means)) = average(
+        integrand, key, plan, dimension=dimension, width=width + m, dtype=means.dtype, repeat=repeat
     )
-    return estimator.term(series, plan.num_samples, gradient)
+    term = estimator.term(series, plan.num_samples, (by_weights, by_means))
+    return term._replace(noise_gradient=by_noise)
 
 
-def draw_measurements(family: Family, u: Array, means: Array) -> tuple[Array, Array | float]:
-    """Measurements (m, draws) and their importance weights."""
-    if family is not Poisson:
-        return means + normal_quantile(u), 1.0
-    # In dim light the rare photons carry all of the information, so they are drawn more often.
-    raised = jnp.maximum(means, 0.25 / len(means))
-    y = poisson_quantile(u, raised)
-    return y, jnp.exp((y * jnp.log(means / raised) + (raised - means)).sum(0))
-
-
-def _about_one_origin(
-    family: Family,
-    estimator: LabelInformation,
-    means: Array,
-    origin: Array,
-    natural: Array,
-    divergence: Array,
+def _by_products(
+    noise: ExponentialFamily, estimator: LabelInformation, means: Array, expansion: Expansion
 ) -> Kernel:
     """Everything as matrix products, which cancel if atoms are hundreds of deviations apart."""
-    count, m = means.shape
+    (count, m), origin, natural = means.shape, expansion.origin[0], expansion.natural
     # Offsets from the least mean are not negative, so a posterior mean near zero stays exact.
     least = means.min(0)
     excess, column = (means - least).T, origin[:, None]
@@ -112,15 +133,15 @@ def _about_one_origin(
 
     def natural_at(mean_excess: Array) -> Array:
         offset = mean_excess - (origin - least)[:, None]
-        return family.natural(offset, mean_excess + least[:, None], column)
+        return noise.contrast(offset, mean_excess + least[:, None], column)
 
     def kernel(y: Array, own: Array, weight: Array) -> tuple[Array, Any]:
-        posterior = estimator.weigh(natural @ (y - column) - divergence[:, None], own, weight)
+        posterior = estimator.weigh(expansion.log_ratios(y), own, weight)
         probs, importance = posterior.probs, posterior.importance
         if estimator.labels is None:
             rows = jnp.concatenate([natural_at(excess @ probs) * importance, importance[None]])
             sums = probs @ rows.T
-            return posterior.with_gradient(natural * sums[:, -1:] - sums[:, :-1])
+            return posterior.with_gradient((noise, natural * sums[:, -1:] - sums[:, :-1]))
         tiles = estimator.as_tiles(probs)
         within = estimator.tiles_by_class(tiled_excess @ tiles)
         class_excess = within / jnp.maximum(posterior.class_probs, tiny(y))[:, None]
@@ -129,32 +150,23 @@ def _about_one_origin(
         naturals = computed_once(naturals)
         contrast = (naturals[:-1] - naturals[-1]) * importance
         sums = tiles @ unfused(contrast)[estimator.tile_labels].mT
-        return posterior.with_gradient(sums.reshape(count, m))
+        return posterior.with_gradient((noise, sums.reshape(count, m)))
 
     return kernel
 
 
-def _about_each_draw(
-    family: Family, estimator: LabelInformation, means: Array, typical: Array
-) -> Kernel:
-    """Entry by entry, with each draw as its own origin: right at any separation or brightness."""
-    atoms = means[..., None]
+def _entrywise(noise: NoiseModel, estimator: LabelInformation, means: Array) -> Kernel:
+    """Entry by entry: for any noise, and right at any separation or brightness."""
+    atoms = means[:, None]
 
     def kernel(y: Array, own: Array, weight: Array) -> tuple[Array, Any]:
-        origin = family.origin_near(y, typical[:, None])
-        offsets = atoms - origin
-        natural = family.natural(offsets, atoms, origin)
-        terms = natural * (y - origin) - family.divergence(offsets, natural, origin)
-        posterior = estimator.weigh(terms.sum(1), own, weight)
-        probs = posterior.probs[:, None]
-        overall = family.natural(
-            unfused((probs * offsets).sum(0)), means.T @ posterior.probs, origin
-        )
-        if estimator.labels is not None:
-            mass = jnp.maximum(posterior.class_probs, tiny(y))[:, None]
-            offset, mean = (estimator.by_class(probs * each) / mass for each in (offsets, atoms))
-            natural = family.natural(offset, jnp.maximum(mean, means.min(0)[:, None]), origin)
-            natural = natural[estimator.labels]
-        return posterior.with_gradient((probs * (natural - overall) * posterior.importance).sum(-1))
+        posterior = estimator.weigh(noise.log_likelihood(y.T, atoms), own, weight)
+        values = noise.statistic(y.T, atoms)
+        statistics = Centred.about(values, of_own(values, own))
+        slopes = class_contrasts(noise, estimator, posterior.probs, statistics)
+        shares = posterior.probs * posterior.importance
+        terms = unfused(shares[..., None] * slopes), shares * posterior.gains
+        surrogate = eqx.filter_grad(lambda pair: pair[0].surrogate(y.T, pair[1][:, None], *terms))
+        return posterior.with_gradient(surrogate((noise, means)))
 
     return kernel

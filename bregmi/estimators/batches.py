@@ -1,4 +1,4 @@
-"""A batch seen through either channel: draws from its atoms, and their likelihood under all.
+"""A batch seen through a channel: draws from its atoms, and their likelihood under all.
 
 `observe(weights, own, u)` turns uniform numbers (dimension, draws) into a measurement of each of
 the atoms `own`. It returns log-likelihoods (atoms, draws), up to a constant for each draw, and the
@@ -13,7 +13,8 @@ from jax import Array
 
 from bregmi.core.factor import Factor
 from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_quantile
-from bregmi.inference.families import Poisson
+from bregmi.noise import NoiseModel, PoissonNoise
+from bregmi.noise.exponential import Expansion
 
 
 def defensive_mixture(weights: Array) -> Array:
@@ -89,22 +90,44 @@ class CountedBatch(NamedTuple):
     def dimension(self) -> int:
         return self.rates.shape[1]
 
-    def _expansion(self, weights: Array) -> tuple[Array, Array, Array]:
+    def expansion(self, weights: Array) -> Expansion:
+        """Its natural parameters are what one more count in a row adds to the log-likelihoods."""
         mean = weights @ self.rates
         # A thousandth of a count bounds the slope at a rate of zero, and costs the bound little.
         assumed = self.rates + 1e-3 * jnp.minimum(mean, 1)
-        origin = jax.lax.stop_gradient(weights @ assumed)
-        natural = Poisson.natural(assumed - origin, assumed, origin)
-        return origin, natural, Poisson.divergence(assumed - origin, natural, origin).sum(1)
-
-    def natural(self, weights: Array) -> Array:
-        """What one more count in each row adds to the log-likelihoods, (K, m)."""
-        return self._expansion(weights)[1]
+        return PoissonNoise().expand(assumed, jax.lax.stop_gradient(weights @ assumed)[None])
 
     def spread(self, weights: Array) -> Array:
-        return weights @ self._expansion(weights)[2]
+        return weights @ self.expansion(weights).divergence
 
     def observe(self, weights: Array, own: Array, u: Array) -> tuple[Array, Array | float]:
-        origin, natural, divergence = self._expansion(weights)
         y = poisson_quantile(u, jax.lax.stop_gradient(self.rates)[own].T)
-        return natural @ (y - origin[:, None]) - divergence[:, None], 1.0
+        return self.expansion(weights).log_ratios(y), 1.0
+
+
+class AnyBatch(NamedTuple):
+    """Means (K, m) under any noise. The ratios are 1, and their slope is the score function."""
+
+    means: Array
+    noise: NoiseModel
+
+    @property
+    def copies(self) -> int:
+        return self.means.shape[1] * self.noise.width
+
+    @property
+    def dimension(self) -> int:
+        return self.means.shape[1] * self.noise.uniforms_per_row
+
+    def spread(self, weights: Array) -> Array:
+        typical = weights @ self.means
+        y = self.noise.weighted_draw(jnp.full(self.dimension, 0.5, weights.dtype), typical)[0]
+        logs = jnp.maximum(self.noise.log_likelihood(y, self.means), -1e9)
+        return logs.max() - weights @ logs
+
+    def observe(self, weights: Array, own: Array, u: Array) -> tuple[Array, Array | float]:
+        held = jax.lax.stop_gradient(self)
+        y, ratio = held.noise.weighted_draw(u.T, held.means[own])
+        logs = jnp.maximum(self.noise.log_likelihood(y, self.means[:, None]), -1e30)
+        mine = logs[own, jnp.arange(len(own))]
+        return logs, ratio * jnp.exp(mine - jax.lax.stop_gradient(mine))

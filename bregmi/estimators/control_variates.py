@@ -33,7 +33,7 @@ class GaussianControlVariate(NamedTuple):
     ) -> tuple[Array, Array | None]:
         """Two sums over draws whose means are zero by Stein's identity.
 
-        The first is of the gap between the mixture's score and the fitted Gaussian's. The second is of
+        The first is of the gap between the mixture's score and the Gaussian's. The second is of
         p_c (u(p_c) s_c + ∇u(p_c)) for each class, where u cancels the most noise in its mean.
         """
         residual = unfused((score + self.slope @ y) * posterior.importance) @ y.T

@@ -23,7 +23,7 @@ from bregmi.estimators.atoms import atom_information
 from bregmi.estimators.labels import LabelInformation, Term
 from bregmi.estimators.mixtures import mixture_information
 from bregmi.estimators.result import Estimate, standard_error, unbiased
-from bregmi.inference.families import UnitGaussian
+from bregmi.noise import GaussianNoise
 from bregmi.priors import Discrete
 
 Model = tuple[Components, Components]
@@ -55,7 +55,8 @@ def gaussian_information(
     options = _Options(plan, source.num_classes if by_class else None, isinstance(source, Discrete))
     value, stderr = _rule((signal, noise), (key, labels, paired, noise_factor), options)
     scale = jnp.where(valid & jnp.isfinite(value), 1 / gain, jnp.nan)
-    return unbiased(value * scale, stderr * scale)
+    is_formula = len(signal.weights) * len(noise.weights) == 1
+    return unbiased(value * scale, stderr * scale, num_samples=0 if is_formula else None)
 
 
 def _as_real(components: Components) -> Components:
@@ -164,12 +165,12 @@ def _label_information(
     # Components that share a covariance are atoms in white noise.
     whitener = factor.whitener[0]
     means = mixture.means @ whitener.T
-    term = atom_information(key, plan, UnitGaussian, estimator, means, repeat)
+    term = atom_information(key, plan, GaussianNoise(), estimator, means, repeat)
     weights_gradient, means_gradient = term.gradient
     # Information is unchanged by a linear map of y, which ties this slope to that in the means.
     cov_gradient = -whitener.T @ symmetric(means.T @ means_gradient) @ whitener / 2
     gradient = Components(weights_gradient, means_gradient @ whitener, cov_gradient[None])
-    return term._replace(gradient=gradient)
+    return Term(term.replicates, term.stderr_floor, gradient)
 
 
 def _log_determinants(

@@ -5,8 +5,6 @@ Gaussian, up to a constant that cancels, and fails as the components' means sepa
 variant also sets those means equal. The gradient is autodiff of the approximation.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -17,11 +15,10 @@ from bregmi.core.draws import Plan
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import tiny
 from bregmi.estimators.result import Estimate
-from bregmi.inference.support import Method, has_gaussian_output
 
 
 def gu_goodman_information(
-    key: Array, channel: GaussianChannel, prior: Source, target: str, plan: Plan, zero_mean: bool
+    zero_mean: bool, key: Array, channel: GaussianChannel, prior: Source, target: str, plan: Plan
 ) -> Estimate:
     source, interference = roles(channel, prior, target)
     model = project(channel, source, interference)
@@ -60,20 +57,11 @@ def gu_goodman_information(
         lower = jnp.maximum(given_both + noise.weights @ _log(noise.weights), 0)
         upper = given_both - weights @ _log(weights)
     scale = jnp.where(model.valid & jnp.isfinite(value), 1, jnp.nan)
-    return Estimate(value * scale, 0 * scale.astype(value.dtype), lower * scale, upper * scale)
+    return Estimate(
+        value * scale, 0 * scale.astype(value.dtype), lower * scale, upper * scale, num_samples=0
+    )
 
 
 def _log(weights: Array) -> Array:
     """The logarithm, but so low at 0 that no density makes up for it, and still finite."""
     return jnp.where(weights > 0, jnp.log(jnp.maximum(weights, tiny(weights))), -1e30)
-
-
-METHODS = tuple(
-    Method(
-        name,
-        has_gaussian_output,
-        functools.partial(gu_goodman_information, zero_mean=zero_mean),
-        automatic=False,
-    )
-    for name, zero_mean in (("gu_goodman", False), ("gu_goodman_zero_mean", True))
-)

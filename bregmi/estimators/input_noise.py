@@ -53,4 +53,8 @@ def _difference(less: Estimate, *terms: Estimate) -> Estimate:
         jnp.maximum(sum(term.lower for term in terms) - less.upper, 0),
         jnp.maximum(sum(term.upper for term in terms) - less.lower, 0),
         terms[0].ess,
+        num_samples=terms[0].num_samples,
+        is_resolved=jnp.array(
+            [t.is_resolved for t in (less, *terms) if t.is_resolved is not None]
+        ).all(),
     )

@@ -28,7 +28,8 @@ class Term(NamedTuple):
 
     replicates: Array
     stderr_floor: Array
-    gradient: Any
+    gradient: Any  # with a leading axis over the components
+    noise_gradient: Any = None
 
 
 class Responsibilities(NamedTuple):
@@ -36,6 +37,7 @@ class Responsibilities(NamedTuple):
 
     probs: Array
     class_probs: Array
+    gains: Array  # log p(G | y) / p(G), for the class of each component
     importance: Array
     series: Array
     weights_gradient: Array
@@ -60,6 +62,11 @@ class LabelInformation:
         self.proposal = (1 - _EVEN_SHARE) * weights + _EVEN_SHARE / len(weights)
         self.cumulative = jnp.cumsum(self.proposal)
         self.order: Array | None = None
+
+    @property
+    def own_class_weights(self) -> Array:
+        """The weight of each component's class."""
+        return self.class_weights if self.labels is None else self.class_weights[self.labels]
 
     def by_class(self, values: Array) -> Array:
         """Sum over the components of each class."""
@@ -106,8 +113,7 @@ class LabelInformation:
         shifted = log_likelihoods - jnp.take_along_axis(log_likelihoods, own[None], 0, mode="clip")
         shifted = jnp.clip(shifted, -80, 40)
         likelihoods = jnp.exp(shifted)
-        surprise = -jnp.log(self.class_weights)
-        own_surprise = surprise if self.labels is None else surprise[self.labels]
+        own_surprise = -jnp.log(self.own_class_weights)
         rows = jnp.stack([self.weights, self.proposal, self.weights * own_surprise])
         evidence, proposed, surprised = rows @ likelihoods
         importance = draw_weights * evidence / proposed
@@ -115,17 +121,18 @@ class LabelInformation:
         probs = unfused(self.weights[:, None] * ratios)
         if self.labels is None:
             class_probs, class_ratios, log_ratios = probs, ratios, shifted - jnp.log(evidence)
-            weights_gradient = (ratios * log_ratios) @ importance
+            gains = log_ratios
         else:
             class_probs = self.by_class(probs)
             class_ratios = class_probs / self.class_weights[:, None]
             log_ratios = jnp.log(jnp.maximum(class_ratios, tiny(probs)))
-            weights_gradient = (ratios * log_ratios[self.labels]) @ importance
+            gains = log_ratios[self.labels]
+        weights_gradient = (ratios * gains) @ importance
         gain = (self.class_weights[:, None] * ratio_divergence(class_ratios, log_ratios)).sum(0)
         series = jnp.stack([gain, surprised / evidence - gain]) * importance
-        return Responsibilities(probs, class_probs, importance, series, weights_gradient)
+        return Responsibilities(probs, class_probs, gains, importance, series, weights_gradient)
 
-    def term(self, series: Array, draws: int, gradient: Any) -> Term:
+    def term(self, series: Array, draws: Array | int, gradient: Any) -> Term:
         """Combine the mean gain and the mean remaining entropy of each replicate.
 
         The gain is accurate for a weak channel, and H(G) less the remainder near saturation.

@@ -4,27 +4,24 @@ Their eq 13 errs to first order in the error of the posterior mean; the Bregman 
 Theorem 6 errs to second order. Both are biased, and are here for reproduction and comparison.
 """
 
+import functools
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.channels import Channel, PoissonChannel
-from bregmi.conditioners.importance import latent_shape
+from bregmi.channels import PoissonChannel
 from bregmi.conditioners.laplace import laplace
+from bregmi.conditioners.latents import LatentModel, floored_means
 from bregmi.core.derivatives import closed_form, no_derivative
 from bregmi.core.draws import Plan, average
 from bregmi.core.numerics import tiny
 from bregmi.core.pytree import unchecked_replace
 from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_quantile
 from bregmi.estimators.result import Estimate, standard_error, unbiased
-from bregmi.inference.sensor import has_latents, sensor_of
 from bregmi.priors import Prior
-
-
-def has_latent_rates(channel: Channel, prior: Prior) -> bool:
-    return isinstance(channel, PoissonChannel) and has_latents(channel, prior)
 
 
 def laplace_information(
@@ -38,16 +35,17 @@ def laplace_information(
 @closed_form
 def _laplace_rule(channel: Any, constants: Any, options: Any) -> tuple[Array, Array, Any]:
     (key, prior), (plan, target, bregman) = constants, options
-    (condition, width), sensor = laplace(channel, prior, target), sensor_of(channel)[0]
-    decode, shape, m = prior.decoder(), latent_shape(prior), len(channel.phi)
+    (condition, width), model = laplace(channel, prior, target), LatentModel.of(channel, prior)
+    decode, shape, m, noise = model.decode, model.shape, len(channel.phi), model.noise
+    means = functools.partial(floored_means, model.form)
 
     def one(u: Array) -> tuple[Array, ...]:
         own = categorical_quantile(u[0], jnp.cumsum(prior.weights))
         x = decode(jnp.broadcast_to(normal_quantile(u[m + 1 :]), shape))[own]
-        y = poisson_quantile(u[1 : m + 1], sensor.means(x))
+        y = poisson_quantile(u[1 : m + 1], means(x))
         belief = condition(key, y)
         if target == "signal":
-            known = sensor.log_likelihood(y, sensor.means(x)) + sensor.log_peak(y)
+            known = noise.log_likelihood(y, means(x)) + noise.log_constant(y)
             return known - belief.log_evidence, x, belief.mean()
         same = prior.labels == prior.labels[own]
         ratio = (belief.component_probs @ same) / (prior.weights @ same)
@@ -55,7 +53,7 @@ def _laplace_rule(channel: Any, constants: Any, options: Any) -> tuple[Array, Ar
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         gains, x, fitted = jax.vmap(one, 1)(u)
-        rates, fitted_rates = sensor.means(x), sensor.means(fitted)
+        rates, fitted_rates = means(x), means(fitted)
         first, second = jnp.log(rates), jnp.log(fitted_rates)
         if bregman:
             first, second = first - second, rates / fitted_rates - 1
@@ -66,8 +64,9 @@ def _laplace_rule(channel: Any, constants: Any, options: Any) -> tuple[Array, Ar
     values, (phi, dark) = average(
         integrand, key, plan, dimension=m + 1 + shape[1], width=width, dtype=channel.phi.dtype
     )
+    zeros = jax.tree.map(jnp.zeros_like, eqx.filter(channel, eqx.is_inexact_array))
     return (
         values.mean(),
         standard_error(values),
-        unchecked_replace(channel, phi=phi, dark_current=dark),
+        unchecked_replace(zeros, phi=phi, dark_current=dark),
     )

@@ -11,23 +11,22 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bregmi.channels import Channel, GaussianChannel, PoissonChannel
-from bregmi.conditioners.push import project
+from bregmi.channels import Channel
+from bregmi.conditioners.push import has_gaussian_output, project
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import tiny
 from bregmi.core.sampling import categorical_quantile
-from bregmi.estimators.batches import CountedBatch, GaussianBatch, defensive_mixture
+from bregmi.estimators.batches import AnyBatch, CountedBatch, GaussianBatch, defensive_mixture
 from bregmi.estimators.result import Estimate, standard_error
-from bregmi.inference.families import floor_rates
-from bregmi.inference.support import Method, has_finite_rates
-from bregmi.priors import Discrete, Prior
+from bregmi.priors import Discrete
 
 # The posterior's share of the decoder. At 0 the gradient would vanish, and at 1 a single stray
 # label would cost any number of nats.
@@ -37,7 +36,7 @@ _SHARES = np.array([0.05, 0.3, 0.6, 0.8, 0.9, 0.99])
 _SPREADS = 3.0 ** np.arange(1, 7)
 _LEAST_PILOT_DRAWS = 512
 
-Batch = GaussianBatch | CountedBatch
+Batch = GaussianBatch | CountedBatch | AnyBatch
 
 
 class _Decoded(NamedTuple):
@@ -63,14 +62,16 @@ def leave_one_out_information(
     if target != "class" or prior.given_labels is None:
         raise ValueError("method='leave_one_out' needs target='class' and atoms with labels")
     batch: Batch
-    if isinstance(channel, GaussianChannel):
-        model = project(channel, prior, channel.input_noise)
+    if has_gaussian_output(channel, prior):
+        model = project(channel, prior, channel.input_noise)  # type: ignore[arg-type]
         noise, valid = model.noise, model.valid
         batch = GaussianBatch(model.signal.means, noise.weights, noise.means, factorize(noise.covs))
     else:
-        assert isinstance(channel, PoissonChannel)
-        rates = channel.rates(prior.atoms)
-        batch, valid = CountedBatch(rates), prior.is_valid() & (rates >= 0).all()
+        form = channel.standard_form(prior.is_signed)
+        means = form.means(prior.atoms)
+        valid = prior.is_valid() & form.noise.is_valid(means)
+        means = form.noise.floored(means, means.max(0))
+        batch = CountedBatch(means) if channel.has_poisson_noise else AnyBatch(means, form.noise)
     weights = prior.weights / prior.weights.sum()
     value, stderr = _rule((weights, batch), (key, prior.labels), (plan, prior.num_classes))
     scale = jnp.where(valid & jnp.isfinite(value), 1, jnp.nan)
@@ -82,23 +83,24 @@ def leave_one_out_information(
 @closed_form
 def _rule(model: tuple[Array, Batch], constants: Any, options: Any) -> tuple[Array, Array, Any]:
     (weights, batch), (key, labels), (plan, num_classes) = model, constants, options
-    if isinstance(batch, CountedBatch):
-        batch = CountedBatch(floor_rates(batch.rates))
     decode = functools.partial(_decode, labels, num_classes)
     sharpness, share, baseline = _choose_decoder(key, plan, weights, batch, decode)
 
     def integrand(own: Array, u: Array, weight: Array) -> tuple[Array, Any]:
-        def total(weights: Array, batch: Batch) -> tuple[Array, Any]:
+        def total(model: tuple[Array, Batch]) -> tuple[Array, Any]:
+            weights, batch = model
             logits, ratio = batch.observe(weights, own, u)
             decoded = decode(weights, logits, own, sharpness)
             importance = weight * weights[own] * ratio
             series = (decoded.gain(share) - baseline) * importance
             return series.sum(), (series, decoded, importance)
 
-        gradient, (series, decoded, importance) = jax.grad(total, (0, 1), True)(weights, batch)
+        gradient, (series, decoded, importance) = eqx.filter_grad(total, has_aux=True)(model)
         if isinstance(batch, CountedBatch):
             # Counts have no pathwise derivative, but d/dr_i E f(Y) = E[f(Y + e_i) − f(Y)].
-            steps = _gain_of_one_more_count(decoded, sharpness * batch.natural(weights), share)
+            steps = _gain_of_one_more_count(
+                decoded, sharpness * batch.expansion(weights).natural, share
+            )
             rates = gradient[1].rates.at[own].add((steps * importance).T)
             gradient = gradient[0], CountedBatch(rates)
         return series, gradient
@@ -174,11 +176,3 @@ def _gain_of_one_more_count(decoded: _Decoded, natural: Array, share: Array) -> 
     change = jnp.clip(change / evidence, -correct, 1)
     decoder = share * correct + (1 - share) * decoded.prior
     return jnp.where(decoded.has_classmates, jnp.log1p(share * change / decoder), 0)
-
-
-def _is_batch(channel: Channel, prior: Prior) -> bool:
-    is_gaussian = isinstance(channel, GaussianChannel) and isinstance(prior, Discrete)
-    return is_gaussian or has_finite_rates(channel, prior)
-
-
-METHODS = (Method("leave_one_out", _is_batch, leave_one_out_information, automatic=False),)

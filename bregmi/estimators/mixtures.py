@@ -109,7 +109,7 @@ def _moments(
     y: Array,
     control: GaussianControlVariate | None,
 ) -> tuple[Array, Any]:
-    """Σ_draws r_k (−s_k, 1) (s − s_G)ᵀ with the fitted Gaussian's share taken out, and its other sums."""
+    """Σ_draws r_k (−s_k, 1) (s − s_G)ᵀ less the control's share, and the control's own sums."""
     probs, importance = posterior.probs, posterior.importance
     sums = expansion.scores(probs)
     score, class_scores = sums.sum(0), None

@@ -1,165 +1,120 @@
-"""Each component's posterior for a chunk of draws, as weighted particles, and its gradient.
+"""Weighted particles of each component, for a chunk of draws: what they say, and their gradient.
 
-A draw's own signal is always among the particles of its component. Arrays start (K, draws).
+A component's particles come in two independent halves. Arrays start (K, 2, draws).
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.conditioners.annealing import anneal_both_ways
-from bregmi.conditioners.proposal import Problem, decode_all, fit_modes, mirrored_pairs
-from bregmi.core.numerics import tiny
 from bregmi.core.xla import inner, log_sum, unfused
+from bregmi.estimators.contrasts import Centred
 from bregmi.estimators.labels import ratio_divergence
-from bregmi.inference.sensor import Sensor
-from bregmi.inference.streams import Stream
+from bregmi.noise import ExponentialFamily, NoiseModel
 
 
 class Summary(NamedTuple):
-    """What the particles say about each component, given each draw."""
+    """What each half says about its component, given each draw."""
 
-    evidence: Array  # its logarithm, less the likelihood's peak
-    without: Array  # the same with the draw's own signal left out
-    own_share: Array  # the posterior weight of that signal
+    evidence: Array  # its logarithm, up to a constant for each draw
     gain: Array  # the divergence of the posterior from the prior
-    means: Array  # (K, draws, m), of the measurements
+    mean: Centred  # of the noise model's statistic, (K, 2, draws, m)
 
 
-class Demand(NamedTuple):
-    """What the rule for mixtures makes of a summary; a gradient is linear in the first two."""
+class GradientWeights(NamedTuple):
+    """The part of the gradient's terms that all the particles of a half share."""
 
-    shares: Array  # a component's probability times the draw's weight
-    contrasts: Array  # (K, draws, m), θ(μ̂_G) − θ(μ̂)
-    response: Array  # how the contrast follows the component's own θ(μ̂)
+    shares: Array  # the half's posterior probability, times the draw's weight
+    slopes: Array  # θ(ĝ_G) − θ(ĝ), with the half's own mean as ĝ_G for the signal
+    gains: Array  # log p(G | y) / p(G), with the half as G for the signal
 
 
-class SharedAtoms:
-    """Prior draws with mean measurements (K, S, m), which serve all observations."""
+class Particles(Protocol):
+    summary: Summary
 
-    def __init__(self, sensor: Sensor, means: Array) -> None:
-        self.sensor = sensor
-        self.origin, self.least = means.mean(1, keepdims=True), means.min(1, keepdims=True)
-        self.excess = means - self.least  # not negative, so a mean near zero stays exact
-        self.natural = sensor.contrast(means, self.origin)
-        divergence = sensor.family.divergence(means - self.origin, self.natural, self.origin)
-        self.divergence = unfused(divergence).sum(-1)[:, None]
+    def gradient(self, weights: GradientWeights, signal: bool) -> tuple[NoiseModel, Array]:
+        """In the noise model, and in the particles' means."""
 
-    def condition(self, y: Array, slot: Array, signal: bool) -> tuple[Summary, Callable]:
-        """For `y` (draws, m) from the atoms `slot`; also a demand's gradient in the means."""
-        size = self.natural.shape[1]
-        logs = (y - self.origin) @ self.natural.mT - self.divergence
-        is_own = jnp.arange(size) == slot[:, None]
-        own = jnp.take_along_axis(logs, slot[None, :, None], 2, mode="clip")[..., 0]
-        others = log_sum(jnp.where(is_own, -jnp.inf, logs))
-        total = jnp.logaddexp(own, others)
+
+class EntrywiseParticles:
+    """Any noise, with `means` (K, 2, draws or 1, S, m).
+
+    Args:
+        log_ratios: what each particle's log-weight adds to its log-likelihood. Where `is_annealed`
+            it is the whole log-weight instead.
+    """
+
+    def __init__(
+        self,
+        noise: NoiseModel,
+        y: Array,
+        means: Array,
+        origin: Array,
+        log_ratios: Array | float = 0.0,
+        is_annealed: Array | bool = False,
+    ) -> None:
+        self.noise, self.y, self.means = noise, y[:, None], means
+        log_likelihoods = noise.log_likelihood(self.y, means)
+        logs = log_ratios + jnp.where(is_annealed, 0, log_likelihoods)
+        # A half that cannot give y at all keeps even weights, and has no share of the posterior.
+        logs = jnp.maximum(jnp.nan_to_num(logs, nan=-jnp.inf), -1e30)
+        total = log_sum(logs)
+        probs = jnp.exp(logs - total[..., None])
+        self.probs = probs / probs.sum(-1, keepdims=True)
+        evidence = total - math.log(means.shape[-2])
+        self.gains = jnp.where(logs > -1e30, log_likelihoods - evidence[..., None], 0)
+        values = noise.statistic(self.y, means)
+        values = jnp.where(self.probs[..., None] > 0, values, origin[:, None])
+        self.statistics = Centred.about(values, origin[:, None])
+        self.mean = self.statistics.mean(self.probs, 3)
+        if isinstance(log_ratios, float):  # prior draws, for which small gains can stay exact
+            gain = unfused(ratio_divergence(self.probs * means.shape[-2], self.gains)).mean(-1)
+        else:
+            gain = inner(self.probs, self.gains)
+        self.summary = Summary(evidence, gain, jax.tree.map(lambda g: g[..., 0, :], self.mean))
+
+    def gradient(self, weights: GradientWeights, signal: bool) -> tuple[NoiseModel, Array]:
+        slopes, gains = weights.slopes[..., None, :], weights.gains[..., None]
+        if signal:
+            slopes, gains = (
+                slopes + self.statistics.contrast(self.noise, self.mean),
+                gains + self.gains,
+            )
+        shares = weights.shares[..., None] * self.probs
+        terms = unfused(shares[..., None] * slopes), shares * gains
+        surrogate = eqx.filter_grad(lambda pair: pair[0].surrogate(self.y, pair[1], *terms))
+        return surrogate((self.noise, self.means))
+
+
+class SharedParticles:
+    """Prior draws with `means` (K, 2, S, m) under an exponential family, as matrix products."""
+
+    def __init__(self, noise: ExponentialFamily, y: Array, means: Array, origin: Array) -> None:
+        self.noise, size = noise, means.shape[2]
+        self.expansion = noise.expand(means, means.mean(2, keepdims=True))
+        logs = self.expansion.log_ratios(y.T).mT
+        total = log_sum(logs)
         log_ratios = jnp.minimum(logs - total[..., None], 0) + math.log(size)
-        ratios = jnp.exp(log_ratios)
+        self.ratios = jnp.exp(log_ratios)
         # Rounding in `total` must not reach the means, whose differences can be far smaller.
-        mass = ratios.sum(-1)
-        means = self.least + ratios @ self.excess / mass[..., None]
-        common = self.sensor.log_likelihood(y, self.origin)
-        summary = Summary(
-            common + (total - math.log(size)),
-            common + (others - math.log(size - 1)),
-            jnp.exp(own - total),
-            unfused(ratio_divergence(ratios, log_ratios)).mean(-1),
-            means,
+        self.mass = self.ratios.sum(-1)
+        # Offsets from the least mean are not negative, so a posterior mean near zero stays exact.
+        least = means.min(2, keepdims=True)
+        excess = self.ratios @ (means - least) / self.mass[..., None]
+        self.summary = Summary(
+            noise.log_likelihood(y, self.expansion.origin) + (total - math.log(size)),
+            unfused(ratio_divergence(self.ratios, log_ratios)).mean(-1),
+            Centred(least - origin + excess, least + excess),
         )
 
-        def gradient(demand: Demand) -> Array:
-            shares, slopes = (demand.shares / mass)[..., None], demand.contrasts
-            if not signal:
-                return ratios.mT @ unfused(shares * slopes)
-            slopes -= self.sensor.contrast(means, self.origin)
-            sums = ratios.mT @ jnp.concatenate([shares * slopes, shares], -1)
-            return sums[..., :-1] + sums[..., -1:] * self.natural
-
-        return summary, gradient
-
-
-class OwnParticles(NamedTuple):
-    """Particles made for each observation: `pairs` mirrored pairs, or two annealed chains."""
-
-    sensor: Sensor
-    parameters: Any
-    decoder: Callable[[Any], Any]
-    lift: Array | float
-    pairs: int
-    steps: int
-
-    def condition(
-        self, streams: Stream, y: Array, own: Array, latents: Array, anneals: Any, signal: bool
-    ) -> tuple[Summary, Callable]:
-        """For `y` from `latents` (K, draws, d); also a demand's gradient in the model."""
-        sensor, index = self.sensor, jnp.arange(2 * self.pairs)
-
-        def means_of(sensor: Sensor, parameters: Any) -> Array:
-            return sensor.means(jax.vmap(decode_all, (None, 1), 1)(self.decoder(parameters), z))
-
-        draw = jax.vmap(functools.partial(self._draw, anneals), (0, 0, 0, 1), 1)
-        z, logs = draw(streams, y, own, latents)
-        means, pull = jax.vjp(means_of, sensor, self.parameters)
-        log_likelihoods = sensor.log_likelihood(y[:, None], means)
-        logs += jnp.where(anneals, 0, log_likelihoods)
-        group = jnp.where(anneals, index // self.pairs, index % self.pairs)
-        groups = jnp.where(anneals, 2, self.pairs).astype(y.dtype)
-        sides = jnp.stack([group == 0, group > 0])[:, None, None]
-        first, others = log_sum(jnp.where(sides, logs, -jnp.inf))
-        total = jnp.logaddexp(first, others)
-        within = jnp.exp(logs - total[..., None])
-        evidence = total - math.log(len(index))
-        gain = inner(within, log_likelihoods - evidence[..., None]) / within.sum(-1)
-        # Two chains are nearly posterior draws, and their weights would only add noise.
-        within = jnp.where(anneals, 1, within)
-        within /= within.sum(-1, keepdims=True)
-        fitted = inner(within[..., None], means, 2)
-        without = others - jnp.log(len(index) * (1 - 1 / groups))
-        summary = Summary(evidence, without, jnp.exp(first - total), gain, fitted)
-
-        def gradient(demand: Demand) -> Any:
-            centre = fitted[:, :, None]
-            offsets = means - centre
-            offsets -= inner(within[..., None], offsets, 2)[:, :, None]
-            # Bessel's correction: the spread between independent groups shows the mean's error.
-            same = (group[:, None] == group).astype(y.dtype)
-            mass = jnp.maximum(within @ same, tiny(y))
-            grouped = same @ unfused(within[..., None] * offsets) / mass[..., None]
-            least = means.min(2, keepdims=True)
-            between = sensor.family.natural(grouped, jnp.maximum(centre + grouped, least), centre)
-            excess = 1 / jnp.maximum(inner(within, 1 - mass), 1e-3) - 1
-            slopes = between * (excess * (signal - demand.response))[..., None, None]
-            slopes += demand.contrasts[:, :, None]
-            if signal:
-                slopes += sensor.family.natural(offsets, means, centre)
-            return pull(unfused((demand.shares[..., None] * within)[..., None] * slopes))
-
-        return summary, gradient
-
-    def _draw(
-        self, anneals: Any, stream: Stream, y: Array, own: Array, latents: Array
-    ) -> tuple[Array, Array]:
-        count, d = latents.shape
-        problem = Problem(self.sensor, self.decoder(self.parameters), (count, d), y)
-        fit = fit_modes(problem, self.lift)
-        given = (jnp.arange(count) == own)[:, None] & (jnp.arange(self.pairs) == 0)
-        normals = stream.branch(0).normals((count, self.pairs, d), y.dtype)
-        normals, stream = jnp.where(given[..., None], latents[:, None], normals), stream.branch(1)
-
-        def chains() -> tuple[Array, Array]:
-            start = normals[:, :2], given[:, :2]
-            return anneal_both_ways(stream, problem, fit.stiffness, *start, self.steps, self.pairs)
-
-        return either(anneals, chains, lambda: mirrored_pairs(stream, problem, fit, normals, given))
-
-
-def either(condition: Array | bool, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`jax.lax.cond` that traces only one branch if `condition` is known already."""
-    if isinstance(condition, bool):
-        return if_true() if condition else if_false()
-    return jax.lax.cond(condition, if_true, if_false)
+    def gradient(self, weights: GradientWeights, signal: bool) -> tuple[NoiseModel, Array]:
+        shares, slopes = (weights.shares / self.mass)[..., None], weights.slopes
+        if not signal:
+            return self.noise, self.ratios.mT @ unfused(shares * slopes)
+        slopes -= self.noise.link(self.summary.mean.value, self.expansion.origin)
+        sums = self.ratios.mT @ jnp.concatenate([shares * slopes, shares], -1)
+        return self.noise, sums[..., :-1] + sums[..., -1:] * self.expansion.natural

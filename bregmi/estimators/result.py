@@ -19,7 +19,8 @@ class Estimate(Pytree):
             has a bias that more draws do not remove.
         ess: the typical effective sample size, for methods that use importance sampling.
         method: the method that was used.
-        num_samples: the draws that were taken.
+        num_samples: the draws of Y that `value` averages; 0 where a formula gives it.
+        is_resolved: a sampling method's own verdict, or None. Read it as `resolved`.
     """
 
     value: Array
@@ -28,12 +29,15 @@ class Estimate(Pytree):
     upper: Array
     ess: Array | None = None
     method: str = static(default="")
-    num_samples: int = static(default=0)
+    num_samples: Array | int | None = None
+    is_resolved: Array | None = None
 
     @property
     @precise
     def resolved(self) -> Array:
         """False if the bounds are so far apart that they, not `value`, are the answer."""
+        if self.is_resolved is not None:
+            return self.is_resolved
         return self.upper - self.lower <= 0.04 * abs(self.value) + 4 * self.stderr
 
     def __str__(self) -> str:
@@ -44,8 +48,9 @@ class Estimate(Pytree):
         return f"{self.value:.6g} ± {self.stderr:.2g} nats"
 
 
-def unbiased(value: Array, stderr: Array) -> Estimate:
-    return Estimate(value, stderr, value, value)
+def unbiased(value: Array, stderr: Array, num_samples: int | None = None) -> Estimate:
+    """`num_samples` is needed only where it is not what was asked for."""
+    return Estimate(value, stderr, value, value, num_samples=num_samples)
 
 
 def standard_error(replicates: Array, floor: Array | float = 0.0) -> Array:

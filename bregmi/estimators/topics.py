@@ -10,17 +10,17 @@ from bregmi.channels import PoissonChannel
 from bregmi.conditioners.topics import GammaScalePosterior, topic_model
 from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
-from bregmi.core.numerics import tiny
 from bregmi.core.xla import inner
-from bregmi.estimators.atoms import draw_measurements
-from bregmi.estimators.components import contrasts, weak_contrast_gain
+from bregmi.estimators.contrasts import Centred, class_contrasts, of_own
+from bregmi.estimators.faint import faint_gain
 from bregmi.estimators.labels import LabelInformation, ratio_divergence
 from bregmi.estimators.result import Estimate, standard_error, unbiased
-from bregmi.inference.families import Poisson, floor_rates
+from bregmi.noise import PoissonNoise
 from bregmi.priors import GammaTopics
 from bregmi.priors.gamma import gamma_quantile
 
 _NODES = 32
+_NOISE = PoissonNoise()
 
 
 def topic_information(
@@ -28,7 +28,7 @@ def topic_information(
 ) -> Estimate:
     (light, dark, shape), valid = topic_model(channel, prior)
     weights = prior.weights / prior.weights.sum()
-    gain = weak_contrast_gain(weights, (light * (shape + 1)[:, None])[:, None], dark)
+    gain = faint_gain(_NOISE, weights, (light * (shape + 1)[:, None])[:, None], dark)
     dark -= (gain - 1) * ((weights * shape) @ light)
     value, stderr = _topic_rule(
         (weights, gain * light, dark, shape),
@@ -43,7 +43,10 @@ def topic_information(
 def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array, Any]:
     weights, light, dark, shape = model
     (key, labels), (plan, num_classes, signal) = constants, options
-    estimator, light = LabelInformation(weights, labels, num_classes), floor_rates(light)
+    estimator, light = (
+        LabelInformation(weights, labels, num_classes),
+        _NOISE.floored(light, light.max(0)),
+    )
     (count, m), length_at = light.shape, gamma_quantile(shape)
 
     def summarise(y: Array) -> tuple[Array, ...]:
@@ -55,19 +58,16 @@ def _topic_rule(model: Any, constants: Any, options: Any) -> tuple[Array, Array,
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         own = estimator.pick(u[0])
         rates = light[own] * length_at(own, u[1])[:, None] + dark
-        y, ratio = draw_measurements(Poisson, u[2:], jnp.maximum(rates, 1e-30).T)
-        evidence, mean, score, *within = jax.vmap(summarise, 1, 1)(y)
+        y, ratio = _NOISE.weighted_draw(u[2:].T, jnp.maximum(rates, 1e-30))
+        evidence, mean, score, *within = jax.vmap(summarise, out_axes=1)(y)
         posterior = estimator.weigh(evidence, own, weight * ratio)
         shares = posterior.probs * posterior.importance
-        slopes = contrasts(
-            Poisson, estimator, posterior.probs, light[:, None] * mean[..., None] + dark, own
+        means = light[:, None] * mean[..., None] + dark
+        slopes = class_contrasts(
+            _NOISE, estimator, posterior.probs, Centred.about(means, of_own(means, own))
         )
-        gained = jnp.log(
-            jnp.maximum(posterior.class_probs / estimator.class_weights[:, None], tiny(y))
-        )
-        gained = gained if labels is None else gained[labels]
         terms: tuple[Array, ...]
-        terms = jnp.zeros_like(score), score * gained, slopes * mean[..., None], slopes
+        terms = jnp.zeros_like(score), score * posterior.gains, slopes * mean[..., None], slopes
         if signal:
             terms = tuple(a + b for a, b in zip(terms, within, strict=True))
         gain, tilt, by_light, by_dark = terms

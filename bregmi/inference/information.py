@@ -1,19 +1,25 @@
 """`mutual_information` and `estimate`."""
 
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from bregmi.channels import Channel
+from bregmi.channels import Channel, raise_if_nan
 from bregmi.core import checks
 from bregmi.core.draws import Plan, flat_mesh
 from bregmi.core.numerics import common_precision, compiled
 from bregmi.core.pytree import unchecked_replace
-from bregmi.estimators.methods import METHODS
 from bregmi.estimators.result import Estimate
-from bregmi.inference.support import Method, choose_method, raise_if_nan
+from bregmi.inference.methods import Method, choose_method
 from bregmi.priors import Prior
 
 _REPLICATES = 32
+UNRESOLVED = (
+    "sampling cannot resolve this information: the measurements pin the signal down more finely "
+    "than the draws, or than float32, can follow. bm.estimate gives bounds on it, and "
+    "method='lower_bound' gives a bound to train on. Less light, more noise, a GaussianMixture "
+    "prior or float64 can make it resolvable"
+)
 
 
 def mutual_information(
@@ -29,7 +35,8 @@ def mutual_information(
     """Mutual information in nats, as a scalar whose gradient is the papers' closed form.
 
     It is differentiable once, in either mode, in every floating-point array of `channel` and
-    `prior`. Under `jit`, an invalid model gives NaN for both the value and the gradient.
+    `prior`. Under `jit`, an invalid model gives NaN for both the value and the gradient. So does
+    one that sampling cannot resolve; outside `jit` both raise a ValueError with the cause.
 
     Args:
         target: "signal" for I(X;Y), "class" for I(C;Y) or "nuisance" for I(N;Y).
@@ -38,8 +45,9 @@ def mutual_information(
         mesh: devices to spread the draws over; the result does not depend on it.
     """
     plan = Plan(checks.as_count("num_samples", num_samples), 1, flat_mesh(mesh))
-    chosen = choose_method(METHODS, method, channel, prior, target)
-    value = _value(checks.as_key(key), channel, prior, target, plan, chosen)
+    chosen, channel = choose_method("estimator", method, channel, prior, target)
+    value, resolved = _value(checks.as_key(key), channel, prior, target, plan, chosen)
+    checks.require_true(resolved, UNRESOLVED)
     raise_if_nan(value, channel)
     return value
 
@@ -67,7 +75,7 @@ def estimate_with(
     key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: str
 ) -> Estimate:
     """`estimate` for any plan. With one replicate, `stderr` is only what no spread could show."""
-    chosen = choose_method(METHODS, method, channel, prior, target)
+    chosen, channel = choose_method("estimator", method, channel, prior, target)
     result = _estimate(key, channel, prior, target, plan, chosen)
     raise_if_nan(result.value, channel)
     return result
@@ -76,8 +84,9 @@ def estimate_with(
 def _run(
     key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: Method
 ) -> Estimate:
-    result = method.run(key, *common_precision((channel, prior)), target, plan)
-    return unchecked_replace(result, method=method.name, num_samples=plan.num_samples)
+    result = method.estimator(key, *common_precision((channel, prior)), target, plan)
+    taken = plan.num_samples if result.num_samples is None else result.num_samples
+    return unchecked_replace(result, method=method.name, num_samples=jnp.asarray(taken, jnp.int32))
 
 
 _estimate = compiled("target", "plan", "method")(_run)
@@ -86,5 +95,8 @@ _estimate = compiled("target", "plan", "method")(_run)
 @compiled("target", "plan", "method")
 def _value(
     key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: Method
-) -> Array:
-    return _run(key, channel, prior, target, plan, method).value
+) -> tuple[Array, Array | bool]:
+    result = _run(key, channel, prior, target, plan, method)
+    if result.is_resolved is None:
+        return result.value, True
+    return result.value * jnp.where(result.is_resolved, 1, jnp.nan), result.is_resolved

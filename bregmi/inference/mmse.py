@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel, GaussianChannel, simulate
+from bregmi.conditioners.push import has_gaussian_output
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.draws import chunk_size, sum_over
 from bregmi.core.numerics import common_precision, compiled
 from bregmi.core.pytree import unchecked_replace
-from bregmi.inference.methods import METHODS
-from bregmi.inference.support import Method, choose_method, raise_if_nan
+from bregmi.inference.methods import Method, choose_method
+from bregmi.inference.posteriors import UNRESOLVED
 from bregmi.priors import GaussianMixture, Prior
 
 
@@ -38,13 +39,20 @@ def mmse_matrix(
             gradient on a Gaussian channel is then R⁻¹Φ times the result, whatever the input
             noise (Coutts et al., Theorems 2 and 3).
     """
-    chosen = choose_method(METHODS, method, channel, prior, target)
+    chosen, channel = choose_method("conditioner", method, channel, prior, target)
     count = checks.as_count("num_samples", num_samples)
     reason = "mmse_matrix has no derivative; differentiate mutual_information"
     problem = no_derivative((channel, prior), reason)
     matrix = _mmse(checks.as_key(key), *problem, target, equivalent, count, chosen)
-    raise_if_nan(matrix, channel)
+    raise_if_unusable(matrix, channel, chosen)
     return matrix
+
+
+def raise_if_unusable(result: Array, channel: Channel, method: Method) -> None:
+    """Say why a concrete average over posteriors is NaN."""
+    other = "" if method.name == "exact" else f". Or else {UNRESOLVED}"
+    if (values := checks.concrete(result)) is not None:
+        checks.require_true(values == values, channel.explain_nan() + other)
 
 
 @compiled("target", "equivalent", "count", "method")
@@ -58,12 +66,12 @@ def _mmse(
     method: Method,
 ) -> Array:
     channel, prior = common_precision((channel, prior))
-    condition, width = method.run(channel, prior, target)
-    noise = getattr(channel, "input_noise", None)
+    condition, width = method.conditioner(channel, prior, target)
+    noise = channel.input_noise
     equivalent &= noise is not None
     sources = [prior] if noise is None else [prior, noise]
     gaussian = all(isinstance(s, GaussianMixture) and len(s.weights) == 1 for s in sources)
-    if gaussian and target != "class" and not equivalent:
+    if gaussian and has_gaussian_output(channel, prior) and target != "class" and not equivalent:
         return condition(key, jnp.zeros_like(channel.phi[:, 0])).covariance()
     chunks = -(-count // chunk_size(width))
     size = -(-count // chunks)
@@ -73,7 +81,6 @@ def _mmse(
         return (belief.mean(prior.labels == label) if target == "class" else truth) - belief.mean()
 
     if equivalent:
-        assert isinstance(channel, GaussianChannel)
         error = _with_other_source(error, channel, prior, target, method)  # type: ignore[assignment]
 
     def chunk(number: Array) -> Array:
@@ -91,15 +98,15 @@ def _with_other_source(
 ) -> Callable[..., Array]:
     """Add to `error` what knowing the target changes in the estimate of the other source."""
     about_signal = target == "nuisance"
-    overall = method.run(channel, prior, "signal" if about_signal else "nuisance")[0]
+    overall = method.conditioner(channel, prior, "signal" if about_signal else "nuisance")[0]
     other = prior if about_signal else channel.input_noise
-    alone = method.run(unchecked_replace(channel, input_noise=None), other, "signal")[0]
+    alone = method.conditioner(unchecked_replace(channel, input_noise=None), other, "signal")[0]
 
     def total(key: Array, y: Array, truth: Array, label: Array) -> Array:
         if target == "class":
             known = overall(key, y)
-            # Its rows are the signal's components.
-            known.log_joint += jnp.where(prior.labels == label, 0, -jnp.inf)[:, None]
+            # Its columns are the signal's components.
+            known.log_joint += jnp.where(prior.labels == label, 0, -jnp.inf)
         else:
             known = alone(key, y - channel.phi @ truth)
         return error(key, y, truth, label) + known.mean() - overall(key, y).mean()

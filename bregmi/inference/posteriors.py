@@ -8,15 +8,20 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from bregmi.channels import Channel
+from bregmi.channels import Channel, raise_if_nan
 from bregmi.core import checks
 from bregmi.core.draws import flat_mesh, map_rows
 from bregmi.core.numerics import common_precision, compiled
 from bregmi.core.padding import move_to_front, with_padded_rows
 from bregmi.core.pytree import Pytree, static, unchecked_replace
-from bregmi.inference.methods import METHODS
-from bregmi.inference.support import Method, choose_method, raise_if_nan
+from bregmi.inference.methods import Method, choose_method
 from bregmi.priors import Prior
+
+UNRESOLVED = (
+    "sampling cannot resolve the posterior of some y: it is too narrow, or has too many modes, for "
+    "the draws to follow. Under jax.jit only those rows are NaN, and diagnostics['resolved'] marks "
+    "them. A GaussianMixture or Discrete prior is exact, and method='laplace' gives one mode"
+)
 
 
 class _Query(Pytree):
@@ -83,11 +88,12 @@ def posterior(
         method: "auto" picks the most accurate method that serves the problem.
         mesh: devices to spread the observations over.
     """
-    chosen = choose_method(METHODS, method, channel, prior, target)
+    chosen, channel = choose_method("conditioner", method, channel, prior, target)
     y = channel.as_measurements(y)
     query = _Query(checks.as_key(key), channel, prior, y, target, chosen, flat_mesh(mesh))
     mean, class_probs, log_evidence, diagnostics = _evaluate(query, "summary")
     result = Posterior(mean, class_probs, log_evidence, diagnostics, query)
+    checks.require_true(diagnostics.get("resolved", True), UNRESOLVED)
     raise_if_nan(result.log_evidence, channel)
     return result
 
@@ -102,7 +108,7 @@ def _evaluate(query: _Query, statistic: str, key: Array | None = None, count: in
 @compiled("statistic", "count")
 def _evaluate_rows(query: _Query, statistic: str, key: Array | None, count: int) -> Any:
     channel, prior, y = common_precision((query.channel, query.prior, query.y))
-    condition, width = query.method.run(channel, prior, query.target)
+    condition, width = query.method.conditioner(channel, prior, query.target)
     source = channel.input_noise if query.target == "nuisance" else prior  # type: ignore[attr-defined]
 
     def one(row: tuple[Array, Array]) -> Any:

@@ -12,12 +12,12 @@ from jax.typing import ArrayLike
 from bregmi import constraints
 from bregmi.channels import Channel, PoissonChannel
 from bregmi.channels.base import MAX_ROWS
+from bregmi.conditioners.push import has_gaussian_output
 from bregmi.core import checks
 from bregmi.core.numerics import common_dtype, common_precision, compiled
 from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.inference import Posterior, posterior
-from bregmi.inference.methods import METHODS
-from bregmi.inference.support import choose_method, has_gaussian_output
+from bregmi.inference.methods import choose_method
 from bregmi.online.gaussian import NextInformation
 from bregmi.online.log import Log, append, check_log, empty_log, used_rows
 from bregmi.optimize import design
@@ -44,7 +44,7 @@ class Experiment(Pytree):
     def __init__(
         self, channel: Channel, prior: Prior, *, capacity: int = 32, log: Log | None = None
     ) -> None:
-        choose_method(METHODS, "auto", channel, prior, "signal")
+        choose_method("conditioner", "auto", channel, prior, "signal")
         if _input_noise(channel) is not None and not has_gaussian_output(channel, prior):
             raise ValueError("online design with input_noise needs a GaussianMixture or Discrete")
         if log is None:
@@ -155,7 +155,7 @@ def target_weights(experiment: Experiment, target: Any) -> dict[str, Array]:
         raise ValueError(f"target must be a name or weights for names, not {target!r}")
     weights = as_target(target)
     for name in weights:
-        choose_method(METHODS, "auto", experiment.channel, experiment.prior, name)
+        choose_method("conditioner", "auto", experiment.channel, experiment.prior, name)
     return weights
 
 

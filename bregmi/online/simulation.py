@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi import constraints
-from bregmi.channels import Channel, PoissonChannel
+from bregmi.channels import Channel, PoissonChannel, raise_if_nan
 from bregmi.channels.base import MAX_ROWS
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
@@ -18,8 +18,7 @@ from bregmi.core.draws import map_rows
 from bregmi.core.numerics import common_precision, compiled
 from bregmi.core.padding import with_padded_rows
 from bregmi.core.pytree import Pytree, unchecked_replace
-from bregmi.inference.methods import METHODS
-from bregmi.inference.support import choose_method, raise_if_nan
+from bregmi.inference.methods import choose_method
 from bregmi.online.experiment import Experiment, target_weights
 from bregmi.optimize.optimizers import Optimizer, as_optimizer, check_optimizer
 from bregmi.optimize.problem import as_projection
@@ -151,8 +150,8 @@ def _numbers_held(blank: Experiment, sizes: dict[str, int]) -> int:
     """Roughly how many numbers one signal's experiment holds at once."""
     past, prior = common_precision((blank.log.channel, blank.prior))
     (rows, n), capacity = blank.channel.phi.shape, len(blank.log.y)
-    method = choose_method(METHODS, "auto", past, prior, "signal")
-    conditioning = method.run(past, prior, "signal")[1]
+    method = choose_method("conditioner", "auto", past, prior, "signal")[0]
+    conditioning = method.conditioner(past, prior, "signal").width
     noise = getattr(blank.channel, "input_noise", None)
     if isinstance(prior, GaussianMixture) or noise is not None:
         pairs = len(prior.weights) * (1 if noise is None else len(noise.weights))

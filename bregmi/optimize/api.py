@@ -13,13 +13,12 @@ from jax.tree_util import Partial
 from tqdm import tqdm
 
 from bregmi import constraints
-from bregmi.channels import Channel, PoissonChannel, check_problem
+from bregmi.channels import Channel, PoissonChannel, check_problem, raise_if_nan
 from bregmi.core import checks
 from bregmi.core.draws import Plan, flat_mesh
 from bregmi.core.interrupts import deferred_interrupt
 from bregmi.core.pytree import as_argument, unchecked_replace
 from bregmi.inference import Estimate
-from bregmi.inference.support import raise_if_nan
 from bregmi.optimize import parameters
 from bregmi.optimize.ascent import BLOCK, Block, advance, start
 from bregmi.optimize.conclusion import TRIALS, conclude

@@ -65,7 +65,7 @@ def conclude(
     estimate = unchecked_replace(
         mean,
         stderr=jnp.where(is_formula, 0, standard_error(fresh.value, mean.stderr)),
-        num_samples=_REPORTING * trials.num_samples,
+        num_samples=fresh.num_samples.sum(),
     )
     saturated = False if weights is None else is_saturated(means[0, _START], prior, weights)
     code = jnp.select(

@@ -16,7 +16,7 @@ from bregmi.core.pytree import Pytree, as_argument, static, unchecked_replace
 from bregmi.estimators.result import unbiased
 from bregmi.inference import Estimate
 from bregmi.inference.information import estimate_with
-from bregmi.inference.support import TARGETS
+from bregmi.inference.methods import TARGETS
 from bregmi.priors import Prior
 
 Target = str | Mapping[str, ArrayLike] | Callable[[Array, Channel], Array]
@@ -44,7 +44,7 @@ class Problem(Pytree):
             value = jnp.asarray(self.target(key, channel))
             if value.shape != () or value.dtype.kind != "f":
                 raise ValueError(f"target must return a real scalar, not {jax.typeof(value)}")
-            return value, unbiased(value, jnp.zeros_like(value))
+            return value, unbiased(value, jnp.zeros_like(value), 0)
         keys = [key] if len(self.target) == 1 else jax.random.split(key, len(self.target))
         terms = [
             (weight, estimate_with(each, channel, self.prior, name, self.plan, self.method))

@@ -1,6 +1,5 @@
 """What every prior has: weighted components, each with a class."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from bregmi.core.draws import map_rows
 from bregmi.core.numerics import common_dtype, compiled
 from bregmi.core.padding import with_padded_count
 from bregmi.core.pytree import Pytree, static, unchecked_replace
-from bregmi.core.sampling import categorical_quantile, uniforms
+from bregmi.core.sampling import categorical_quantile, normals, uniforms
 
 MAX_CLASSES = 2**20
 
@@ -36,19 +35,15 @@ class Prior(Pytree):
     labels: Array
     num_classes: int = static()
 
+    # Whether a channel of light should take a negative Φx as darkness, instead of as an error.
+    is_signed = False
+
     def __init__(
         self, weights: Any, labels: Any = None, num_classes: int | None = None, **fields: Any
     ) -> None:
         """Check the weights and labels, and store a subclass's `fields` as JAX arrays."""
         self._set_components(weights, labels, num_classes)
-        declared = [f for f in dataclasses.fields(self) if f.name not in vars(self)]  # type: ignore[arg-type]
-        if set(fields) != (names := {field.name for field in declared}):
-            raise ValueError(f"{type(self).__name__} needs exactly the fields {sorted(names)}")
-        for field in declared:
-            value = fields[field.name]
-            if not field.metadata.get("static"):
-                value = jax.tree.map(jnp.asarray, value, is_leaf=lambda x: isinstance(x, list))
-            self._set(**{field.name: value})
+        self._set_fields(fields)
 
     def __init_subclass__(cls) -> None:
         # Inherit the constructor, where a dataclass would get one that checks nothing.
@@ -76,18 +71,41 @@ class Prior(Pytree):
     def sample_components(self, key: Array, components: Array) -> Array:
         """One signal from each of the given components, (len(components), n)."""
         decode, shape = self.decoder(), (len(self.weights), self.latent_dimension or 0)
-        normals = jax.random.normal(key, (len(components), shape[1]), common_dtype(self))
+        latents = jax.random.normal(key, (len(components), shape[1]), common_dtype(self))
 
         def draw(row: tuple[Array, Array]) -> Array:
             return decode(jnp.broadcast_to(row[1], shape))[row[0]]
 
-        return map_rows(draw, (components, normals), shape[0] * self.dimension, None)
+        return map_rows(draw, (components, latents), shape[0] * self.dimension, None)
 
-    def sample_each(self, key: Array, draws: int) -> Array:
-        """Independent signals from every component, (K, draws, n)."""
+    def sample_each(self, key: Array, draws: int, common: bool = False) -> Array:
+        """Signals from every component, (K, draws, n). With `common`, they share random numbers."""
         count = len(self.weights)
+        if common:
+            return jax.vmap(lambda k: self.sample_components(key, jnp.full(draws, k)))(
+                jnp.arange(count)
+            )
         x = self.sample_components(key, jnp.repeat(jnp.arange(count), draws))
         return x.reshape(count, draws, -1)
+
+    def reparameterized_draws(self, key: Array, draws: int) -> Array:
+        """`sample_each`, through `transform` if there is one, which every parameter reaches."""
+        if self.latent_dimension is None:
+            return self.sample_each(key, draws)
+        shape = draws, len(self.weights), self.latent_dimension
+        return jax.vmap(self.decoder(), out_axes=1)(normals(key, shape, self.weights.dtype))
+
+    def unseen_covariance(self) -> Array | None:
+        """Zeros, whose derivative is what `transform` misses of the covariance of log X."""
+        return None
+
+    def is_singular(self) -> Array:
+        """Whether `transform` misses the slope in some direction of a covariance."""
+        return jnp.array(False)
+
+    def as_gaussians(self) -> Any:
+        """The same law as a `GaussianMixture`, or None."""
+        return None
 
     def held(self, hold: Callable[[Any], Any]) -> Self:
         """A copy with `hold` applied to the parameters that draws are not differentiable in."""
@@ -99,6 +117,11 @@ class Prior(Pytree):
     def given_labels(self) -> Array | None:
         """`labels`, or None where each component is its own class."""
         return vars(self)["labels"]
+
+    @property
+    def log_weights(self) -> Array:
+        """Of the normalised weights; NaN if the prior is not valid."""
+        return jnp.log(self.weights / self.weights.sum()) + jnp.where(self.is_valid(), 0, jnp.nan)
 
     @property
     def class_weights(self) -> Array:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.numerics import log1p_minus
+from bregmi.priors.quantiles import look_up, tabulate
 
-_CELLS, _KNOTS, _REACH = 1024, 512, 6.0
+_CELLS, _REACH = 1024, 6
 
 
 def log_nodes(shape: Array, spread: Array, count: int) -> tuple[Array, Array]:
@@ -58,19 +59,9 @@ def gamma_quantile(shape: Array) -> Callable[[Array, Array], Array]:
 def quantile_table(shape: Array) -> Array:
     """log g at evenly spaced normal scores, (..., knots), for g ~ Gamma(`shape`, 1)."""
     offsets, _, masses = _cells(shape, _CELLS)
-    below = jnp.cumsum(masses, -1) - masses / 2
-    above = jax.lax.cumsum(masses, masses.ndim - 1, reverse=True) - masses / 2
-    tails = jax.scipy.special.ndtri(jnp.maximum(jnp.where(below < above, below, above), 1e-14))
-    scores = jnp.where(below < above, tails, -tails)
-    knots = jnp.linspace(-_REACH, _REACH, _KNOTS, dtype=scores.dtype)
-    interpolate = jnp.vectorize(lambda xp, fp: jnp.interp(knots, xp, fp), signature="(c),(c)->(k)")
-    return interpolate(scores, offsets) + jnp.log(jax.lax.stop_gradient(shape + 1))[..., None]
+    peak = jnp.log(jax.lax.stop_gradient(shape + 1))
+    return tabulate(offsets, masses, _REACH) + peak[..., None]
 
 
 def log_gamma_at(table: Array, normals: Array) -> Array:
-    """log g for standard `normals`, to whose shape the table's leading axes broadcast."""
-    position = (normals + _REACH) * ((_KNOTS - 1) / (2 * _REACH))
-    knot = jnp.clip(jnp.floor(position), 0, _KNOTS - 2).astype(jnp.int32)
-    index = knot + _KNOTS * jnp.arange(table.size // _KNOTS).reshape(table.shape[:-1])
-    left, right = table.ravel()[index], table.ravel()[index + 1]
-    return jnp.minimum(left + (position - knot) * (right - left), 70)
+    return jnp.minimum(look_up(table, normals), 70)

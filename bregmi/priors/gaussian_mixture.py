@@ -5,11 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from bregmi.core import checks, covariance
 from bregmi.core.covariance import Covariances, LowRank
-from bregmi.core.numerics import common_dtype
+from bregmi.core.factor import factorize
+from bregmi.core.numerics import common_dtype, symmetric
 from bregmi.core.pytree import unchecked_replace
 from bregmi.core.settings import precise
 from bregmi.core.tiling import apply_own
@@ -31,6 +33,8 @@ class GaussianMixture(Prior):
 
     means: Array
     covs: Covariances
+
+    is_signed = True
 
     def __init__(
         self,
@@ -77,6 +81,47 @@ class GaussianMixture(Prior):
     def dimension(self) -> int:
         return self.means.shape[-1]
 
+    @property
+    def latent_dimension(self) -> int:
+        rank = self.covs.factors.shape[-1] if isinstance(self.covs, LowRank) else 0
+        return self.dimension + rank
+
+    def transform(self, normals: Array) -> Array:
+        return self.decoder()(normals)
+
+    def decoder(self) -> Partial:
+        return Partial(_affine, self.means, *self._square_roots())
+
+    def missed_covariance(self) -> Array:
+        """Zeros, (K, n, n) or (K, n), whose derivative is what `transform` misses of `covs`.
+
+        A square root has no derivative across the rank of a singular covariance.
+        """
+        if not self._is_full:
+            own = covariance.own_variances(self.covs, self.dimension)
+            return jnp.where(own == 0, own, 0)
+        factors = self._square_roots()[0]
+        return symmetric(self.covs) - factors @ factors.mT  # type: ignore[arg-type]
+
+    def is_singular(self) -> Array:
+        if not self._is_full:
+            return (covariance.own_variances(self.covs, self.dimension) == 0).any()
+        return jnp.isnan(factorize(jax.lax.stop_gradient(self.covs)).half_logdet).any()
+
+    def as_gaussians(self) -> "GaussianMixture":
+        return self
+
+    @property
+    def _is_full(self) -> bool:
+        return not isinstance(self.covs, LowRank) and self.covs.ndim == 3
+
+    def _square_roots(self) -> tuple[Array, Array]:
+        """As `covariance.square_roots`, but with a slope of zero, not infinity, at no variance."""
+        factors, deviations = covariance.square_roots(self.covs, self.dimension)
+        if self._is_full:
+            return factors, deviations
+        return factors, covariance.safe_root(covariance.own_variances(self.covs, self.dimension))
+
     @precise
     def sample_components(self, key: Array, components: Array) -> Array:
         n = self.dimension
@@ -99,3 +144,12 @@ class GaussianMixture(Prior):
         """The same mixture with complex means, so that its draws are circular."""
         dtype = jnp.promote_types(self.means.dtype, jnp.complex64)
         return unchecked_replace(self, means=self.means.astype(dtype))
+
+
+def _affine(means: Array, factors: Array, deviations: Array, normals: Array) -> Array:
+    n, rank = factors.shape[1:]
+    if rank:
+        means += jnp.einsum("kr,knr->kn", normals[:, :rank], factors)
+    if normals.shape[1] == n + rank:
+        means += deviations * normals[:, rank:]
+    return means

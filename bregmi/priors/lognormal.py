@@ -8,9 +8,8 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from bregmi.core import checks, covariance
+from bregmi.core import checks
 from bregmi.core.covariance import Covariances, LowRank
-from bregmi.core.numerics import symmetric
 from bregmi.core.pytree import assemble
 from bregmi.priors.base import Prior
 from bregmi.priors.gaussian_mixture import GaussianMixture
@@ -69,59 +68,26 @@ class LogNormalMixture(Prior):
 
     @property
     def latent_dimension(self) -> int:
-        return normals_for(self.logarithm)
+        return self.logarithm.latent_dimension
 
     def transform(self, normals: Array) -> Array:
         return self.decoder()(normals)
 
     def decoder(self) -> Partial:
-        return Partial(_exponential, normal_decoder(self.logarithm))
+        return Partial(_exponential, self.logarithm.decoder())
 
     def unseen_covariance(self) -> Array:
         """Zeros, (K, n, n) or (K, n), whose derivative is the part of `covs` that draws miss.
 
         A square root has no derivative across the rank of a singular covariance.
         """
-        logs = self.logarithm
-        if not _is_full(logs):
-            own = covariance.own_variances(self.covs, self.dimension)
-            return jnp.where(own == 0, own, 0)
-        factors = _square_roots(logs)[0]
-        return symmetric(logs.covs) - factors @ factors.mT  # type: ignore[arg-type]
+        return self.logarithm.missed_covariance()
+
+    def is_singular(self) -> Array:
+        return self.logarithm.is_singular()
 
     def sample_components(self, key: Array, components: Array) -> Array:
         return jnp.exp(self.logarithm.sample_components(key, components))
-
-
-def normals_for(law: GaussianMixture) -> int:
-    """How many standard normals make one draw."""
-    return law.dimension + (law.covs.factors.shape[-1] if isinstance(law.covs, LowRank) else 0)
-
-
-def normal_decoder(law: GaussianMixture) -> Partial:
-    """A draw from each component, (K, n), as a function of standard normals (K, d)."""
-    return Partial(_affine, law.means, *_square_roots(law))
-
-
-def _is_full(law: GaussianMixture) -> bool:
-    return not isinstance(law.covs, LowRank) and law.covs.ndim == 3
-
-
-def _square_roots(law: GaussianMixture) -> tuple[Array, Array]:
-    """As `covariance.square_roots`, but with a slope of zero, not infinity, at no variance."""
-    factors, deviations = covariance.square_roots(law.covs, law.dimension)
-    if _is_full(law):
-        return factors, deviations
-    return factors, covariance.safe_root(covariance.own_variances(law.covs, law.dimension))
-
-
-def _affine(means: Array, factors: Array, deviations: Array, normals: Array) -> Array:
-    n, rank = factors.shape[1:]
-    if rank:
-        means += jnp.einsum("kr,knr->kn", normals[:, :rank], factors)
-    if normals.shape[1] == n + rank:
-        means += deviations * normals[:, rank:]
-    return means
 
 
 def _exponential(logs: Partial, normals: Array) -> Array:

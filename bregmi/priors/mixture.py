@@ -10,10 +10,12 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from bregmi.core import covariance
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.numerics import common_dtype
-from bregmi.core.pytree import Pytree, static, unchecked_replace
+from bregmi.core.pytree import Pytree, assemble, static, unchecked_replace
 from bregmi.priors.base import Prior
+from bregmi.priors.gaussian_mixture import GaussianMixture
 from bregmi.priors.normal_forms import normal_form
 
 _NOT_PATHWISE = "this distribution's draws are not differentiable in its parameters"
@@ -81,8 +83,9 @@ class Mixture(Prior):
         parts = _Parts([form.prepare() for form in forms], tuple(form.shape for form in forms))
         return Partial(_Parts.decode, parts)
 
-    def sample_each(self, key: Array, draws: int) -> Array:
-        keys, shape = jax.random.split(key, len(self._laws)), (draws, -1, self.dimension)
+    def sample_each(self, key: Array, draws: int, common: bool = False) -> Array:
+        count, shape = len(self._laws), (draws, -1, self.dimension)
+        keys = [key] * count if common else jax.random.split(key, count)
         laws = [law if law.has_rsample else no_derivative(law, _NOT_PATHWISE) for law in self._laws]
         parts = [law.sample(k, (draws,)).reshape(shape) for law, k in zip(laws, keys, strict=True)]
         return jnp.concatenate(parts, 1).swapaxes(0, 1).astype(common_dtype(self))
@@ -97,12 +100,43 @@ class Mixture(Prior):
         parts = jax.lax.map(part, (jax.random.split(key, len(padded)), padded))
         return parts.reshape(-1, self.dimension)[: len(components)]
 
+    def as_gaussians(self) -> GaussianMixture | None:
+        parts = [
+            _normal_moments(law, self._components_per_law, self.dimension) for law in self._laws
+        ]
+        moments = [part for part in parts if part is not None]
+        if len(moments) < len(parts):
+            return None
+        means, covs = zip(*moments, strict=True)
+        if any(each.ndim == 3 for each in covs):
+            covs = tuple(covariance.dense(each, self.dimension) for each in covs)
+        fields = {name: value for name, value in vars(self).items() if name != "distributions"}
+        return assemble(
+            GaussianMixture, **fields, means=jnp.concatenate(means), covs=jnp.concatenate(covs)
+        )
+
     def held(self, hold: Callable[[Any], Any]) -> Self:
         laws = tuple(
             law if law.has_rsample or normal_form(law) else hold(law) for law in self._laws
         )
         listed = isinstance(self.distributions, tuple)
         return unchecked_replace(self, distributions=laws if listed else laws[0])
+
+
+def _normal_moments(law: Any, count: int, n: int) -> tuple[Array, Array] | None:
+    """Means, and variances or covariances, if `law` is `count` normal distributions."""
+    import numpyro.distributions as dist
+
+    shape = law.shape()
+    while isinstance(law, dist.Independent | dist.ExpandedDistribution):
+        law = law.base_dist
+    if type(law) is dist.Normal:
+        covs = jnp.broadcast_to(1.0 * law.scale**2, shape).reshape(count, n)
+    elif type(law) in (dist.MultivariateNormal, dist.LowRankMultivariateNormal):
+        covs = jnp.broadcast_to(law.covariance_matrix, (*shape, n)).reshape(count, n, n)
+    else:
+        return None
+    return jnp.broadcast_to(1.0 * law.loc, shape).reshape(count, n), covs
 
 
 class _Parts(Pytree):

@@ -1,4 +1,8 @@
-"""numpyro distributions as functions of standard normals, which lets proposals adapt to them."""
+"""numpyro distributions as functions of standard normals, which lets proposals adapt to them.
+
+Any scalar with a density has such a form, from its table of quantiles. Vectors are listed here,
+along with the Gamma's relatives, whose small shapes put mass below the range of float32.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +13,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from bregmi.core.numerics import epsilon
 from bregmi.priors.gamma import log_gamma_at, quantile_table
+from bregmi.priors.quantiles import quantile_function
 
-_BY_QUANTILE = (
-    "AsymmetricLaplace Cauchy Exponential Gompertz Gumbel HalfCauchy HalfNormal Laplace Logistic "
-    "SoftLaplace Uniform"
-)
+# These have a continuous support, but part of their probability is not in a density.
+_WITH_ATOMS = "Hurdle ZeroInflated Censored Masked Improper"
 
 
 class Form(NamedTuple):
@@ -29,27 +31,51 @@ def normal_form(law: Any) -> Form | None:
     """None for a distribution that is known only through its sampler."""
     import numpyro.distributions as dist
 
-    if isinstance(law, dist.Independent | dist.ExpandedDistribution | dist.TransformedDistribution):
-        if (base := normal_form(law.base_dist)) is None:
-            return None
-        if isinstance(law, dist.Independent):
-            return base
-        if isinstance(law, dist.ExpandedDistribution):
-            return base._replace(
-                shape=law.batch_shape + base.shape[len(law.base_dist.batch_shape) :]
-            )
-        if type(law).sample is not dist.TransformedDistribution.sample:
-            return None
-        return Form(base.shape, lambda: Partial(_transformed, base.prepare(), law.transforms))
     # A subclass that brings its own sampler is another distribution.
-    known = _families().get(type(law).sample)
-    if known is None:
-        return None
-    trailing, function, shapes = known
-    return Form(
-        law.batch_shape + trailing(law),
-        lambda: Partial(function, law, *(quantile_table(1.0 * each) for each in shapes(law))),
-    )
+    sampler = type(law).sample
+    if isinstance(law, dist.Independent):
+        return normal_form(law.base_dist)
+    if isinstance(law, dist.ExpandedDistribution):
+        base = normal_form(law.base_dist)
+        kept = len(law.base_dist.batch_shape)
+        return base and base._replace(shape=law.batch_shape + base.shape[kept:])
+    # Folding is not one to one, which would give every posterior two modes.
+    is_mapped = sampler is dist.TransformedDistribution.sample
+    if is_mapped and not isinstance(law, dist.FoldedDistribution):
+        inner = normal_form(law.base_dist)
+        return inner and Form(
+            inner.shape, lambda: Partial(_mapped, inner.prepare(), law.transforms)
+        )
+    if sampler is dist.GaussianCopula.sample:
+        margins = normal_form(law.marginal_dist)
+        if margins is None or margins.shape != law.marginal_dist.shape():
+            return None
+        return Form(law.shape(), lambda: Partial(_copula, margins.prepare(), law.base_dist))
+    if sampler in _families():
+        trailing, function, shapes = _families()[sampler]
+        return Form(
+            law.batch_shape + trailing(law),
+            lambda: Partial(function, law, *(quantile_table(1.0 * each) for each in shapes(law))),
+        )
+    return Form(law.batch_shape, lambda: quantile_function(law)) if _has_density(law) else None
+
+
+def _has_density(law: Any) -> bool:
+    """Whether `law` is a scalar with a density on a support that numpyro can map to the line."""
+    import numpyro.distributions as dist
+
+    def is_plain(part: Any) -> bool:
+        named = any(word in type(part).__name__ for word in _WITH_ATOMS.split())
+        return not (named or isinstance(part, dist.Delta) or part.support.is_discrete)
+
+    inner = getattr(law, "component_distributions", [getattr(law, "component_distribution", law)])
+    if law.event_shape or type(law).log_prob is dist.Distribution.log_prob:
+        return False
+    try:
+        dist.biject_to(law.support)
+    except NotImplementedError:
+        return False
+    return all(map(is_plain, [law, *inner]))
 
 
 @functools.cache
@@ -75,13 +101,18 @@ def _families() -> dict[Callable, tuple[Callable, Callable, Callable]]:
         dist.Gamma: (event, _gamma, lambda d: [d.concentration]),
         dist.Dirichlet: (event, _dirichlet, lambda d: [d.concentration]),
         dist.Beta: (lambda _: (2,), _beta, lambda d: [d.concentration1, d.concentration0]),
-        dist.StudentT: (lambda _: (2,), _student, lambda d: [d.df / 2]),
+        dist.MultivariateStudentT: (
+            lambda d: (d.event_shape[0] + 1,),
+            _multivariate_student,
+            lambda d: [d.df / 2],
+        ),
+        dist.GaussianRandomWalk: (event, _random_walk, none),
+        dist.ProjectedNormal: (event, _projected_normal, none),
     }
-    families |= {getattr(dist, name): (event, _quantile, none) for name in _BY_QUANTILE.split()}
     return {family.sample: entry for family, entry in families.items()}
 
 
-def _transformed(base: Partial, transforms: list, normals: Array) -> Array:
+def _mapped(base: Partial, transforms: list, normals: Array) -> Array:
     return functools.reduce(lambda x, transform: transform(x), transforms, base(normals))
 
 
@@ -117,11 +148,19 @@ def _beta(law: Any, first: Array, second: Array, normals: Array) -> Array:
     )
 
 
-def _student(law: Any, table: Array, normals: Array) -> Array:
-    spread = jnp.sqrt(law.df / 2) * jnp.exp(-log_gamma_at(table, normals[..., 1]) / 2)
-    return law.loc + normals[..., 0] * spread * law.scale
+def _multivariate_student(law: Any, table: Array, normals: Array) -> Array:
+    spread = jnp.sqrt(law.df / 2) * jnp.exp(-log_gamma_at(table, normals[..., -1]) / 2)
+    return _multivariate_normal(law, normals[..., :-1] * spread[..., None])
 
 
-def _quantile(law: Any, normals: Array) -> Array:
-    least = epsilon(normals)
-    return law.icdf(jnp.clip(jax.scipy.special.ndtr(normals), least, 1 - least))
+def _random_walk(law: Any, normals: Array) -> Array:
+    return jnp.cumsum(normals, -1) * jnp.expand_dims(law.scale, -1)
+
+
+def _projected_normal(law: Any, normals: Array) -> Array:
+    x = law.concentration + normals
+    return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True) + 1e-12)
+
+
+def _copula(margins: Partial, correlated: Any, normals: Array) -> Array:
+    return margins(_multivariate_normal(correlated, normals))

@@ -21,9 +21,8 @@ from bregmi.channels import GaussianChannel, PoissonChannel, Simulation
 from bregmi.core import checks
 from bregmi.core.covariance import LowRank
 from bregmi.inference import Estimate
-from bregmi.inference.methods import METHODS
+from bregmi.inference.methods import choose_method
 from bregmi.inference.posteriors import Posterior, _Query
-from bregmi.inference.support import choose_method
 from bregmi.online import Experiment, OnlineSimulation
 from bregmi.online.log import Log
 from bregmi.optimize.result import CODES, Checkpoint, Design, History, Run
@@ -132,7 +131,7 @@ def _posterior_fields(belief: Posterior) -> dict[str, Any]:
 def _posterior(
     key: Any, channel: Any, prior: Any, y: Any, target: str, method: str, **summary: Any
 ) -> Posterior:
-    chosen = choose_method(METHODS, method, channel, prior, target)
+    chosen, channel = choose_method("conditioner", method, channel, prior, target)
     y = channel.as_measurements(y)
     query = _Query(checks.as_key(key), channel, prior, y, target, chosen, None)
     belief = _record(Posterior).build(**summary, query=query)

@@ -4,20 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import xlogy
-from jax.tree_util import Partial
 
 from bregmi.channels import Channel, GaussianChannel, PoissonChannel, simulate
+from bregmi.channels.gaussian import noise_precision
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.draws import chunk_size, sum_over
-from bregmi.core.factor import factorize
 from bregmi.core.numerics import common_precision, compiled, epsilon
-from bregmi.core.settings import precise
 from bregmi.inference import mmse_matrix
-from bregmi.inference.families import Poisson, floor_rates
-from bregmi.inference.methods import METHODS
-from bregmi.inference.support import Method, choose_method, raise_if_nan
+from bregmi.inference.methods import Method, choose_method
+from bregmi.inference.mmse import raise_if_unusable
+from bregmi.noise import PoissonNoise
 from bregmi.priors import Prior
 from bregmi.theory.bregman import Generator
 
@@ -28,31 +25,9 @@ def bregman_generator(channel: Channel) -> Generator:
     It is log(Φx + λ) xᵀ for a Poisson channel, and R⁻¹Φ x xᴴ for a Gaussian one with noise
     covariance R. Affine terms of the printed generators cancel in D_F and are left out.
     """
-    if isinstance(channel, PoissonChannel):
-        return Partial(_poisson_generator, channel)
-    if not isinstance(channel, GaussianChannel):
+    if not isinstance(channel, Channel):
         raise ValueError(f"channel must be a bregmi channel, not {type(channel).__name__}")
-    precision = _noise_precision(channel)
-    checks.require("noise_cov", precision, np.isfinite, "be invertible")
-    return Partial(_gaussian_generator, precision, channel.phi)
-
-
-@precise
-def _poisson_generator(channel: PoissonChannel, x: Array) -> Array:
-    checks.check_shape("x", x, channel.phi.shape[1:])
-    return xlogy(x, channel.rates(x)[:, None])
-
-
-@precise
-def _gaussian_generator(precision: Array, phi: Array, x: Array) -> Array:
-    checks.check_shape("x", x, phi.shape[1:])
-    return jnp.outer(precision @ (phi @ x), x.conj())
-
-
-@compiled()
-def _noise_precision(channel: GaussianChannel) -> Array:
-    factor = factorize(channel.noise_matrix)
-    return factor.precision + 0 * factor.half_logdet
+    return channel.bregman_generator()
 
 
 def expected_bregman(
@@ -73,26 +48,29 @@ def expected_bregman(
     Args:
         method: as in `posterior`.
     """
-    chosen = choose_method(METHODS, method, channel, prior, target)
+    chosen, channel = choose_method("conditioner", method, channel, prior, target)
+    if not (channel.is_linear and (channel.has_gaussian_noise or channel.has_poisson_noise)):
+        raise ValueError("expected_bregman needs a linear Poisson or Gaussian channel")
+    if channel.has_poisson_noise and prior.is_signed:
+        raise ValueError("expected_bregman needs rates that are linear, so not a GaussianMixture")
     count = checks.as_count("num_samples", num_samples)
     reason = "expected_bregman is already a gradient, and has no derivative"
     channel, prior = no_derivative((channel, prior), reason)
-    if isinstance(channel, GaussianChannel):
+    if channel.has_gaussian_noise:
         options = {"target": target, "num_samples": count, "method": method}
         errors = mmse_matrix(key, channel, prior, equivalent=True, **options)  # type: ignore[arg-type]
         gradient = _gaussian_expectation(channel, errors)
         rule = f"not be so small that R⁻¹ magnifies the rounding of {errors.dtype}; use jax.grad"
         checks.require("noise_cov", gradient, np.isfinite, rule)
         return gradient
-    assert isinstance(channel, PoissonChannel)
     gradient = _poisson_expectation(checks.as_key(key), channel, prior, target, count, chosen)
-    raise_if_nan(gradient, channel)
+    raise_if_unusable(gradient, channel, chosen)
     return gradient
 
 
 @compiled()
 def _gaussian_expectation(channel: GaussianChannel, errors: Array) -> Array:
-    gain = _noise_precision(channel) @ channel.phi
+    gain = noise_precision(channel) @ channel.phi
     gradient = gain @ errors
     rounding = epsilon(errors) * (jnp.abs(gain) @ jnp.abs(errors)).max()
     gradient = jnp.where(rounding <= 0.01 * jnp.abs(gradient).max(), gradient, jnp.nan)
@@ -105,7 +83,7 @@ def _poisson_expectation(
     key: Array, channel: PoissonChannel, prior: Prior, target: str, count: int, method: Method
 ) -> Array:
     channel, prior = common_precision((channel, prior))
-    condition, width = method.run(channel, prior, target)
+    condition, width = method.conditioner(channel, prior, target)
     chunks = -(-count // chunk_size(width))
     size = -(-count // chunks)
 
@@ -120,10 +98,11 @@ def _poisson_expectation(
             jax.random.split(belief_key, size), draws.y, draws.x, draws.labels
         )
         # D_F = log(r/r̂) xᵀ − (r/r̂ − 1) x̂ᵀ, from differences, since F(x) − F(x̂) would cancel.
-        rates, origin = jnp.split(floor_rates(channel.rates(jnp.concatenate([x, mean]))), 2)
+        noise, both = PoissonNoise(), channel.rates(jnp.concatenate([x, mean]))
+        rates, origin = jnp.split(noise.floored(both, both.max(0)), 2)
         offset = (x - mean) @ channel.phi.T
-        natural = Poisson.natural(offset, rates, origin)
-        excess = Poisson.divergence(offset, natural, origin) / origin
+        natural = noise.contrast(offset, rates, origin)
+        excess = noise.divergence(offset, natural, origin) / origin
         return (natural.T @ (x - mean) - excess.T @ mean) / (size * chunks)
 
     return sum_over(chunk, 0, chunks)

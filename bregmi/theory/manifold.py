@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bregmi.channels import Channel, check_problem
+from bregmi.channels import Channel, check_problem, raise_if_nan
 from bregmi.core import checks
 from bregmi.core.numerics import compiled
 from bregmi.core.pytree import as_argument, unchecked_replace
 from bregmi.inference import mutual_information
-from bregmi.inference.support import raise_if_nan
 from bregmi.priors import Prior
 
 MAX_ENTRIES = 16384

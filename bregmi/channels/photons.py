@@ -1,0 +1,75 @@
+"""What channels that count photons share: rates that are not negative, and a dark current."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from bregmi.channels.base import Channel, StandardForm
+from bregmi.core import checks
+from bregmi.core.settings import precise
+
+
+class PhotonChannel(Channel):
+    """Photons arrive at the `rates` ΦX + λ; under a `GaussianMixture`, at max(ΦX, 0) + λ."""
+
+    dark_current: Array
+
+    nonnegative = True
+    _ROW_SETTINGS = ("dark_current",)
+
+    def __init__(
+        self,
+        phi: ArrayLike | Callable[[Array], Array],
+        dark_current: ArrayLike = 0.0,
+        **fields: Any,
+    ) -> None:
+        self._set_phi(phi, real=True)
+        self._set(dark_current=self._per_row("dark_current", dark_current))
+        checks.check_nonnegative("dark_current", self.dark_current)
+        self._set_fields(fields)
+
+    @precise
+    def rates(self, x: Array) -> Array:
+        """Mean counts (..., m) of the signals `x` (..., n)."""
+        return self.apply(x) + self.dark_current
+
+    def means(self, x: Array) -> Array:
+        return self.rates(x)
+
+    @property
+    def is_linear(self) -> bool:
+        return not callable(self.phi) and not self._overrides(PhotonChannel, *_MEANS)
+
+    def standard_form(self, signed: bool = False) -> StandardForm:
+        light, dark = Partial(type(self).apply, self), self.dark_current
+        if self._overrides(PhotonChannel, "rates", "means"):
+            light, dark = Partial(type(self).means, self), jnp.zeros_like(dark)
+        valid = (self.dark_current >= 0).all() & (callable(self.phi) or (self.phi >= 0).all())
+        return StandardForm(
+            Partial(_positive_part, light) if signed else light,
+            dark * jnp.where(valid, 1, jnp.nan),
+            self.noise_model(),
+            is_linear=self.is_linear and not signed,
+        )
+
+    def explain_nan(self) -> str:
+        return (
+            "the rates phi @ x + dark_current must be finite and not negative; check the prior for "
+            f"negative atoms or signals, or for values too large for {self.dark_current.dtype}"
+        )
+
+    def traced_for(self, n: int, dtype: Any) -> Self:
+        channel = super().traced_for(n, dtype)
+        channel._check_rows(*self._ROW_SETTINGS)
+        return channel
+
+
+_MEANS = "apply", "rates", "means"
+
+
+def _positive_part(light: Callable[[Array], Array], x: Array) -> Array:
+    return jnp.maximum(light(x), 0)

@@ -1,0 +1,56 @@
+"""A continuous prior and a channel, as one map from standard normals to mean measurements."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.channels import Channel, StandardForm
+from bregmi.core.numerics import common_dtype
+from bregmi.core.pytree import Pytree, static
+from bregmi.noise import NoiseModel
+from bregmi.priors import Prior
+
+
+class LatentModel(Pytree):
+    """Row k of standard normals z (K, d) gives `decode(z)[k]`, a signal of component k.
+
+    Arrays of many latents, signals or means are (K, ..., last), with the components first.
+    """
+
+    decode: Callable[[Array], Array]
+    form: StandardForm
+    shape: tuple[int, int] = static()
+
+    @classmethod
+    def of(cls, channel: Channel, prior: Prior) -> "LatentModel":
+        assert prior.latent_dimension is not None
+        shape = len(prior.weights), prior.latent_dimension
+        return cls(prior.decoder(), channel.standard_form(prior.is_signed), shape)
+
+    @property
+    def noise(self) -> NoiseModel:
+        return self.form.noise
+
+    def signals(self, latents: Array) -> Array:
+        rows = latents.reshape(len(latents), -1, latents.shape[-1])
+        rows = jnp.broadcast_to(rows, (self.shape[0], *rows.shape[1:]))
+        return jax.vmap(self.decode, 1, 1)(rows).reshape(self.shape[0], *latents.shape[1:-1], -1)
+
+    def means(self, latents: Array) -> Array:
+        return floored_means(self.form, self.signals(latents))
+
+
+def floored_means(form: StandardForm, x: Array) -> Array:
+    """The means of signals from a continuous prior, with the lowest floor that float32 allows."""
+    means = form.means(x)
+    return form.noise.floored(means, jnp.asarray(1e-9, means.dtype))
+
+
+def has_draws(channel: Channel, prior: Prior) -> bool:
+    return common_dtype(channel, prior).kind == "f"
+
+
+def has_latents(channel: Channel, prior: Prior) -> bool:
+    return has_draws(channel, prior) and prior.latent_dimension is not None

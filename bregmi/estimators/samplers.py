@@ -1,0 +1,255 @@
+"""One batch of draws under a continuous prior, with particles from each of three samplers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bregmi.channels import StandardForm
+from bregmi.conditioners.annealing import anneal_both_ways
+from bregmi.conditioners.latents import LatentModel, floored_means
+from bregmi.conditioners.proposal import fit_modes, mean_to_median, mirrored_pairs, normals_per_pair
+from bregmi.core.draws import Plan, average
+from bregmi.core.numerics import epsilon, symmetric
+from bregmi.core.pytree import Pytree, static, unchecked_replace
+from bregmi.core.sampling import fixed_normals, key_of, normal_quantile, normals
+from bregmi.core.xla import computed_once, without_loops
+from bregmi.estimators.contrasts import Centred, of_own
+from bregmi.estimators.faint import amplified
+from bregmi.estimators.jackknife import SHARES, Combined, Series, combine
+from bregmi.estimators.labels import LabelInformation
+from bregmi.estimators.particles import EntrywiseParticles, Particles, SharedParticles
+from bregmi.noise import ExponentialFamily, NoiseModel
+
+# With more latents than rows, rounding adds ε (mean / noise)² to each draw's slope. Past this, it
+# is a tenth of the slope in a default call.
+_MOST_SLOPE_ROUNDING = 30.0
+
+
+class Problem(Pytree):
+    """What the gradient is taken in.
+
+    Attributes:
+        source: the prior's decoder, or the prior itself if it has only a sampler.
+        unseen: see `Prior.unseen_covariance`.
+    """
+
+    weights: Array
+    source: Any
+    form: StandardForm
+    unseen: Array | None
+    latents: int | None = static()
+    rows: int = static()
+    width: int = static()  # of a signal
+
+    def vjp(self, function: Callable[["Problem"], Any], in_prior: bool, **options: Any) -> Any:
+        """`jax.vjp` in the floating-point arrays, but in the prior's only if `in_prior`."""
+        variables = eqx.filter(self, eqx.is_inexact_array)
+        if not in_prior:
+            variables = unchecked_replace(variables, source=None, unseen=None)
+        return jax.vjp(
+            lambda variables: function(eqx.combine(variables, self)), variables, **options
+        )
+
+    @property
+    def model(self) -> LatentModel:
+        assert self.latents is not None
+        return LatentModel(self.source, self.form, (len(self.weights), self.latents))
+
+    def draw_signals(self, key: Array, count: int, common: bool) -> Array:
+        """(K, count, n); with `common`, all components use the same random numbers."""
+        if self.latents is None:
+            return self.source.held(jax.lax.stop_gradient).sample_each(key, count, common)
+        shape = 1 if common else len(self.weights), count, self.latents
+        return self.model.signals(normals(key, shape, self.weights.dtype))
+
+
+class Task(NamedTuple):
+    """What all the batches of one call share."""
+
+    problem: Problem
+    estimator: LabelInformation
+    signal: bool  # or else the class
+    in_prior: bool  # whether the gradient in the prior's own parameters is needed
+
+
+class Batch(NamedTuple):
+    """Means over a batch's draws, with an entry for each replicate, and the mean gradient."""
+
+    figures: Array  # (2 + len(Series), replicates): `Responsibilities.series`, and then `Series`
+    gradient: Problem
+
+
+def from_prior_draws(key: Array, plan: Plan, task: Task, size: int) -> Batch:
+    """All draws share `size` particles in each half of each component, and come from among them."""
+    problem, estimator, signal, in_prior = task
+    count, m, noise = len(problem.weights), problem.rows, problem.form.noise
+    signal_key, draw_key = jax.random.split(key if problem.latents is None else without_loops(key))
+
+    def means_of(problem: Problem) -> tuple[Array, Any]:
+        # Common numbers make classes that are alike cancel, but give the signal fewer particles.
+        x, form = problem.draw_signals(signal_key, 2 * size, not signal), problem.form
+        weights = jax.lax.stop_gradient(estimator.weights)
+        responses = form.response(x)
+        means, gain = amplified(noise, weights, responses, form.baseline)
+        valid = noise.is_valid(responses + form.baseline)
+        return noise.floored(means, weights @ means.mean(1)), (x, gain, valid)
+
+    means, pull, (x, gain, valid) = problem.vjp(means_of, in_prior, has_aux=True)
+    is_product = isinstance(noise, ExponentialFamily)
+    halves = means.reshape(count, 2, *[1] * (not is_product), size, m)
+
+    def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
+        # Neighbouring draws take neighbouring particles, so that none is used much more often.
+        own, slot = estimator.pick(u[1]), (u[0] * plan.num_samples).astype(jnp.int32) % (2 * size)
+        y, ratio = noise.weighted_draw(u[2:].T, means[own, slot])
+        y, weight = computed_once(y), weight * ratio
+        origin = noise.statistic(y, means[own, slot])
+        kind: Any = SharedParticles if is_product else EntrywiseParticles
+        particles = kind(noise, y, halves, origin)
+        draw = _Draw(y, weight, own, slot // size, x[own, slot], means[own, slot], gain)
+        return _terms(task, particles, draw, _is_rounded(noise, draw.means, 1))
+
+    width = 4 * count * size * (1 if is_product else m * noise.width)
+    options = {"dimension": 2 + noise.uniforms_per_row * m, "width": width, "dtype": means.dtype}
+    series, (direct, by_means) = average(integrand, draw_key, plan, **options)  # type: ignore[arg-type]
+    gradient = _add(pull(by_means.reshape(means.shape))[0], direct)
+    # The gain has multiplied information by its square, but not the shares of draws.
+    in_nats = np.array([True, True, *(name not in SHARES for name in Series._fields)])
+    figures = jnp.where(in_nats[:, None], series / gain**2, series)
+    figures = figures.at[1].set(series[:2].sum(0) - figures[0])  # the entropy that remains
+    gradient = jax.tree.map(lambda leaf: leaf / gain**2, gradient)
+    return Batch(jnp.where(valid, figures, jnp.nan), gradient)
+
+
+def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -> Batch:
+    """Each draw has its own particles: from a fitted proposal, or two chains of `steps` > 0."""
+    problem, estimator, signal, in_prior = task
+    model, m, noise, dtype = problem.model, problem.rows, problem.form.noise, problem.weights.dtype
+    count, d = model.shape
+    each = count * (max(d, problem.width) + 4 * m * noise.width)
+    # Pairs in each half. Few leave more bias; many cost more than annealing the hard cases does.
+    pairs = min(max(2**11 // each, 4), 32)
+    x = model.signals(fixed_normals(1, 64, d, dtype=dtype))
+    raised, valid = mean_to_median(model, x, m), noise.is_valid(problem.form.means(x))
+
+    def particles_of(key: Array, y: Array, own: Array, latents: Array) -> tuple[Array, Array]:
+        fit = fit_modes(model, y, raised)
+        fresh = normals(key, (2 * pairs, max(normals_per_pair(model, m), d)), dtype)
+
+        def proposed() -> tuple[Array, Array]:
+            z, logs = mirrored_pairs(
+                model, fit, fresh[:, : normals_per_pair(model, m)], (own, latents)
+            )
+            return z.reshape(count, 2, -1, d), logs.reshape(count, 2, -1)
+
+        def annealed() -> tuple[Array, Array]:
+            backwards = (jnp.arange(count) == own)[:, None] & (jnp.arange(2) == 0)
+            starts = jnp.where(backwards[..., None], latents, fresh[:2, :d])
+            chains = key, model, y, fit.stiffness, starts, backwards, jnp.asarray(steps), 2 * pairs
+            z, logs = anneal_both_ways(*chains)
+            return z, jnp.broadcast_to(logs[..., None], z.shape[:-1])
+
+        if isinstance(steps, int):
+            return annealed() if steps else proposed()
+        return jax.lax.cond(steps > 0, annealed, proposed)
+
+    def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
+        own, latents = estimator.pick(u[0]), normal_quantile(u[-d:].T)
+        x = of_own(model.signals(latents[None]), own)
+        own_means = floored_means(model.form, x)
+        y, ratio = noise.weighted_draw(u[1:-d].T, own_means)
+        y = computed_once(y)
+        # A draw's key comes from its point, so it does not depend on chunks or devices.
+        keys = jax.vmap(lambda u: without_loops(key_of(u)), 1)(u)
+        z, logs = jax.vmap(particles_of, out_axes=2)(keys, y, own, latents)
+        means, pull = problem.vjp(lambda problem: problem.model.means(z), in_prior)
+        particles = EntrywiseParticles(
+            noise, y, means, noise.statistic(y, own_means), logs, steps > 0
+        )
+        draw = _Draw(y, weight * ratio, own, jnp.zeros_like(own), x, own_means, 1.0)
+        limit = (_MOST_SLOPE_ROUNDING * epsilon(y)) ** 0.5 if signal and d > m else 1
+        is_lost = _is_rounded(noise, own_means, limit)
+        series, (direct, by_means) = _terms(task, particles, draw, is_lost)
+        return series, _add(pull(by_means)[0], direct)
+
+    # Small chunks, as a chunk waits for its slowest fit.
+    options = {"dimension": 1 + noise.uniforms_per_row * m + d, "dtype": dtype}
+    series, gradient = average(integrand, key, plan, width=max(16 * pairs * each, 2**20), **options)  # type: ignore[arg-type]
+    return Batch(jnp.where(valid, series, jnp.nan), gradient)
+
+
+class _Draw(NamedTuple):
+    """A chunk of measurements, and the particles that they came from."""
+
+    y: Array
+    weight: Array
+    component: Array
+    half: Array
+    x: Array
+    means: Array
+    gain: Array | float
+
+
+def _is_rounded(noise: NoiseModel, means: Array, limit: float) -> Array | bool:
+    """Whether the rounding of any mean is more than `limit` times its noise."""
+    deviation = noise.deviation(means)
+    return deviation is not None and (epsilon(means) * jnp.abs(means) > limit * deviation).any(-1)
+
+
+def _terms(
+    task: Task, particles: Particles, draw: _Draw, is_lost: Array | bool
+) -> tuple[Array, tuple[Any, Array]]:
+    """An integrand's series; and its gradient, in what `_add` takes and in the particles' means."""
+    problem, estimator, signal, in_prior = task
+    noise, summary = problem.form.noise, particles.summary
+    terms = combine(noise, estimator, summary, draw.component, draw.weight, signal, is_lost)
+    by_noise, by_means = particles.gradient(terms.gradient_weights, signal)
+    by_unseen = None
+    if in_prior and problem.unseen is not None:
+        by_unseen = _price_gradient(problem, estimator, summary.mean, terms, draw, signal)
+    series = jnp.concatenate([terms.posterior.series, jnp.stack(terms.series)])
+    return series, ((terms.weights_gradient, by_noise, by_unseen), by_means)
+
+
+def _add(through_means: Problem, direct: tuple[Array, NoiseModel, Array | None]) -> Problem:
+    weights, noise, unseen = direct
+    form = unchecked_replace(through_means.form, noise=noise)
+    return unchecked_replace(through_means, weights=weights, form=form, unseen=unseen)
+
+
+def _price_gradient(
+    problem: Problem,
+    estimator: LabelInformation,
+    means: Centred,
+    terms: Combined,
+    draw: _Draw,
+    signal: bool,
+) -> Array:
+    """The slope in the covariance of log X: half the mean Hessian in log X, by Price's theorem.
+
+    With J the Jacobian of the means in log X, s the gradient in the means and t the likelihood's
+    score, that Hessian is diag(Jᵀs) + (Jᵀs + Jᵀt)(Jᵀt)ᵀ, without the first Jᵀt for the class.
+    """
+    noise, like = problem.form.noise, problem.unseen
+    assert like is not None
+    index = draw.component, draw.half, jnp.arange(len(draw.y))
+    slopes = terms.gradient_weights.slopes[index]
+    if signal:
+        slopes += noise.link(draw.means, means.value[index])
+    pull = jax.vjp(problem.form.response, draw.x)[1]
+    first, score = (
+        (draw.gain * draw.x * pull(each)[0])[:, : like.shape[1]]
+        for each in (slopes, noise.score(draw.y, draw.means))
+    )
+    ratio = draw.weight * (estimator.weights / estimator.proposal)[draw.component]
+    shares = jax.nn.one_hot(draw.component, len(like), dtype=like.dtype, axis=0) * ratio
+    second = first + signal * score
+    if like.ndim == 2:
+        return shares @ (first + second * score) / 2
+    crossed = symmetric(jnp.einsum("kd,di,dj->kij", shares, second, score))
+    return (crossed + (shares @ first)[..., None] * jnp.eye(like.shape[1], dtype=like.dtype)) / 2
