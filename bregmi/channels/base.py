@@ -1,7 +1,7 @@
 """What every channel answers: the means of a signal, its noise model and its constraint."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ class Channel(Pytree):
     nonnegative = False
     # A channel that promises one of these laws, about `means`, gets that law's exact rules.
     has_gaussian_noise = has_poisson_noise = False
-    input_noise = None
+    input_noise = cast(Any, None)  # not annotated, which would make it a field
 
     def __init__(self, phi: ArrayLike | Callable[[Array], Array], **fields: Any) -> None:
         """Check `phi`, and store a subclass's `fields` as JAX arrays."""

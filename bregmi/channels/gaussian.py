@@ -31,7 +31,7 @@ class GaussianChannel(Channel):
 
     noise_cov: Array
     noise_mean: Array
-    input_noise: GaussianMixture | None  # type: ignore[assignment]
+    input_noise: GaussianMixture | None
 
     def __init__(
         self,

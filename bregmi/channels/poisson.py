@@ -25,6 +25,14 @@ class PoissonChannel(PhotonChannel):
         dark_current: λ, the mean count with no signal: a scalar or (m,), not negative.
     """
 
+    def __init__(
+        self,
+        phi: ArrayLike | Callable[[Array], Array],
+        dark_current: ArrayLike = 0.0,
+        **fields: Any,
+    ) -> None:
+        super().__init__(phi, dark_current, **fields)
+
     def likelihood(self, means: Array) -> Any:
         import numpyro.distributions as dist
 

@@ -109,7 +109,7 @@ def from_proposal(
     size = count * (max(d, prior.dimension) + 4 * m * model.noise.width)
     unit = _GROUPS * _CHAINS
     pairs = 2 * min(max(2**16 // size // unit, 1), 16) * unit
-    probes = jnp.asarray(fixed_normals(1, 64, d, dtype=dtype))
+    probes = fixed_normals(1, 64, d, dtype=dtype)
     x = model.signals(probes)
     raised, valid = mean_to_median(model, x, m), model.noise.is_valid(model.form.means(x))
 

@@ -76,12 +76,12 @@ def normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 def pilot_key() -> Array:
     """One fixed key, for decisions that must come out the same whatever the caller's key."""
-    return jax.random.wrap_key_data(np.array([0x5EED, 1], np.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.array([0x5EED, 1], np.uint32), impl="threefry2x32")
 
 
-def fixed_normals(*shape: int, dtype: Any) -> np.ndarray:
+def fixed_normals(*shape: int, dtype: Any) -> Array:
     """Constants that stand for a prior where a few typical draws are enough."""
-    return np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    return jnp.asarray(np.random.default_rng(0).standard_normal(shape), dtype)
 
 
 def key_of(u: Array) -> Array:

@@ -83,12 +83,16 @@ def sampled_information(
 ) -> Estimate:
     form, signal = channel.standard_form(prior.is_signed), target == "signal"
     prior = prior.held(lambda tree: no_derivative(tree, _NOT_PATHWISE))
-    latents, unseen, missing = prior.latent_dimension, prior.unseen_covariance(), 0.0
+    latents, unseen, missing = (
+        prior.latent_dimension,
+        prior.unseen_covariance(),
+        jnp.zeros((), prior.weights.dtype),
+    )
     if unseen is None or not (form.is_linear and isinstance(form.noise, ExponentialFamily)):
         # Without Price's formula, a slope that draws would miss is NaN, not zero.
         if (covs := getattr(prior, "covs", None)) is not None:
             slope = jnp.where(prior.is_singular(), jnp.nan, 0)
-            missing = sum(with_slope(leaf, slope) for leaf in jax.tree.leaves(covs)[-1:])
+            missing = with_slope(jax.tree.leaves(covs)[-1], slope)  # the matrices or the diagonals
         unseen = None
     source = prior if latents is None else prior.decoder()
     weights = prior.weights / prior.weights.sum()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.channels import Channel, GaussianChannel, simulate
+from bregmi.channels import Channel, simulate
 from bregmi.conditioners.push import has_gaussian_output
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
@@ -94,7 +94,7 @@ def _mmse(
 
 
 def _with_other_source(
-    error: Callable[..., Array], channel: GaussianChannel, prior: Prior, target: str, method: Method
+    error: Callable[..., Array], channel: Channel, prior: Prior, target: str, method: Method
 ) -> Callable[..., Array]:
     """Add to `error` what knowing the target changes in the estimate of the other source."""
     about_signal = target == "nuisance"

@@ -1,11 +1,13 @@
 """The gradient of information as an expected Bregman matrix (Wang et al., Theorems 6 and 7)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bregmi.channels import Channel, GaussianChannel, PoissonChannel, simulate
+from bregmi.channels import Channel, simulate
 from bregmi.channels.gaussian import noise_precision
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
@@ -69,7 +71,7 @@ def expected_bregman(
 
 
 @compiled()
-def _gaussian_expectation(channel: GaussianChannel, errors: Array) -> Array:
+def _gaussian_expectation(channel: Any, errors: Array) -> Array:
     gain = noise_precision(channel) @ channel.phi
     gradient = gain @ errors
     rounding = epsilon(errors) * (jnp.abs(gain) @ jnp.abs(errors)).max()
@@ -80,7 +82,7 @@ def _gaussian_expectation(channel: GaussianChannel, errors: Array) -> Array:
 
 @compiled("target", "count", "method")
 def _poisson_expectation(
-    key: Array, channel: PoissonChannel, prior: Prior, target: str, count: int, method: Method
+    key: Array, channel: Any, prior: Prior, target: str, count: int, method: Method
 ) -> Array:
     channel, prior = common_precision((channel, prior))
     condition, width = method.conditioner(channel, prior, target)
