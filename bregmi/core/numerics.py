@@ -110,4 +110,4 @@ def in_whole_batch(condition: Array) -> Array:
 
 @in_whole_batch.def_vmap
 def _in_whole_batch_rule(_size: int, _batched: Any, condition: Array) -> tuple[Array, bool]:
-    return in_whole_batch(condition.all()), False
+    return in_whole_batch(condition.all(0)), False

@@ -34,10 +34,15 @@ def faint_gain(noise: NoiseModel, weights: Array, offsets: Array, centre: Array)
 
 
 def amplified(
-    noise: NoiseModel, weights: Array, responses: Array, baseline: Array
+    noise: NoiseModel,
+    weights: Array,
+    responses: Array,
+    baseline: Array,
+    allowed: Array | bool = True,
 ) -> tuple[Array, Array]:
     """The means of `responses` (K, S, m), with faint differences amplified, and the gain."""
     centre = weights @ responses.mean(1)
     gain = faint_gain(noise, weights, responses - centre, centre + baseline)
+    gain = jnp.where(allowed, gain, 1)
     means = centre + baseline + gain * (responses - centre)
     return jnp.where(gain > 1, means, responses + baseline), gain

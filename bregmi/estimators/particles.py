@@ -24,6 +24,22 @@ class Summary(NamedTuple):
     gain: Array  # the divergence of the posterior from the prior
     mean: Centred  # of the noise model's statistic, (K, 2, draws, m)
 
+    def joined(self, other: "Summary") -> "Summary":
+        """Of both sets of particles. Evidences add, so `averaged` comes after the last."""
+        evidence = jnp.logaddexp(self.evidence, other.evidence)
+        lead = jnp.stack([self.evidence - other.evidence, other.evidence - self.evidence])
+        shares, both = (
+            jax.nn.sigmoid(lead),
+            jax.tree.map(lambda *pair: jnp.stack(pair), self, other),
+        )
+        gain = (shares * both.gain + jax.scipy.special.xlogy(shares, shares)).sum(0)
+        return Summary(evidence, gain, jax.tree.map(lambda g: g[0], both.mean.mean(shares, 0)))
+
+    def averaged(self, count: Array) -> "Summary":
+        """After `count` sets of one size have been `joined`."""
+        size = jnp.log(count).astype(self.gain.dtype)
+        return Summary(self.evidence - size, self.gain + size, self.mean)
+
 
 class GradientWeights(NamedTuple):
     """The part of the gradient's terms that all the particles of a half share."""
@@ -31,6 +47,17 @@ class GradientWeights(NamedTuple):
     shares: Array  # the half's posterior probability, times the draw's weight
     slopes: Array  # θ(ĝ_G) − θ(ĝ), with the half's own mean as ĝ_G for the signal
     gains: Array  # log p(G | y) / p(G), with the half as G for the signal
+
+    def of_part(
+        self, noise: NoiseModel, whole: Summary, part: Summary, count: Array, signal: bool
+    ) -> "GradientWeights":
+        """For one of the `count` sets of particles that make up the `whole`."""
+        lead = part.evidence - whole.evidence
+        shares = self.shares * jnp.exp(lead) / count
+        if not signal:
+            return self._replace(shares=shares)
+        slopes = self.slopes + part.mean.contrast(noise, whole.mean)
+        return GradientWeights(shares, slopes, self.gains + lead)
 
 
 class Particles(Protocol):

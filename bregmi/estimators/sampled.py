@@ -1,9 +1,9 @@
 """Information under a continuous prior, by the cheapest sampler that resolves it.
 
-The samplers are prior draws, a proposal fitted to each observation, and annealing. A pilot batch
-with a fixed key judges each in turn, so whether a problem is resolved does not depend on the
-caller's key. The one exception saves time: prior draws are judged by the caller's own batch when
-better samplers stand behind them.
+The samplers are prior draws, a proposal fitted to each observation, and annealing. Each is judged
+by a pilot batch with a fixed key, so whether a problem is resolved does not depend on the caller's
+key. One exception saves time: prior draws are judged by the caller's own batch where annealing
+stands behind them, as that resolves whatever they nearly do.
 """
 
 from typing import Any, NamedTuple
@@ -31,29 +31,41 @@ from bregmi.priors import Prior
 # errors that were measured at these limits.
 _MOST_RESIDUAL, _MOST_MISSED = 0.025, 0.025
 _NEGLIGIBLE = 1e-4  # nats of class information, below which no relative accuracy is asked
-_HOPELESS = 12.0  # nats between the bounds of short chains, which longer ones would not close
+_HOPELESS = 0.4  # a share of missed draws that more of the same effort would not mend
 _SHARED, _MOST_SHARED = 2048, 8192  # prior draws in a batch, and as many observations at most
 _LEAST_DRAWS, _PILOT_DRAWS = 128, 256  # fewer could not show the share that is missed
-_ANNEALED_SHARE = 16  # annealing is slow, so the default gives it one draw in this many
+_BATCHES = 16  # of own particles in a call. Annealing may take only one of them
+# Numbers × steps × draws that annealing may spend on draws past one batch: about a second.
+_ANNEALING_BUDGET = 2**26
 _NOT_PATHWISE = (
     "this prior's draws are not differentiable in that parameter; define `transform`, or use a "
     "distribution with a reparameterised sampler"
 )
 
 
-class Samplers(NamedTuple):
-    """Whether to try prior draws, and then the lengths of chain to try; 0 is the proposal."""
-
-    prior_draws: bool
-    steps: tuple[int, ...]
+PRIOR, PROPOSAL, ANNEALING = range(3)
 
 
-ADAPTIVE, PRIOR_DRAWS = Samplers(True, (0, 256, 1024)), Samplers(True, ())
-PROPOSAL, ANNEALED = Samplers(False, (0,)), Samplers(False, (1024,))
+class Sampler(NamedTuple):
+    """`effort` is the sets of prior draws, or the steps of annealing."""
+
+    kind: int
+    effort: int = 0
+    has_pilot: bool = True
+
+
+ADAPTIVE = (
+    Sampler(PRIOR, 1, has_pilot=False),
+    Sampler(PROPOSAL),
+    Sampler(PRIOR, 32, has_pilot=False),
+    *(Sampler(ANNEALING, steps) for steps in (256, 1024, 4096)),
+)
+PRIOR_DRAWS = Sampler(PRIOR, 1), Sampler(PRIOR, 32)
+IMPORTANCE, ANNEALED = (Sampler(PROPOSAL),), (Sampler(ANNEALING, 1024),)
 
 
 class _Options(NamedTuple):
-    samplers: Samplers
+    samplers: tuple[Sampler, ...]
     plan: Plan
     signal: bool
     num_classes: int
@@ -64,9 +76,10 @@ class _Options(NamedTuple):
 
 
 class _Result(NamedTuple):
-    """`numbers` holds the value, its standard error, both bounds, the effective size and the draws.
+    """A sampler's answer.
 
-    They are one array, as each further array that a loop carries is compiled separately.
+    `numbers` holds the value, its standard error, both bounds, the effective size, the draws and
+    the share that was missed. They are one array, as each that a loop carries compiles separately.
     """
 
     numbers: Array
@@ -77,9 +90,18 @@ class _Result(NamedTuple):
     def width(self) -> Array:
         return self.numbers[3] - self.numbers[2]
 
+    @property
+    def missed(self) -> Array:
+        return self.numbers[6]
+
 
 def sampled_information(
-    samplers: Samplers, key: Array, channel: Channel, prior: Prior, target: str, plan: Plan
+    samplers: tuple[Sampler, ...],
+    key: Array,
+    channel: Channel,
+    prior: Prior,
+    target: str,
+    plan: Plan,
 ) -> Estimate:
     form, signal = channel.standard_form(prior.is_signed), target == "signal"
     prior = prior.held(lambda tree: no_derivative(tree, _NOT_PATHWISE))
@@ -107,13 +129,8 @@ def sampled_information(
 def _rule(problem: Problem, constants: Any, options: _Options) -> tuple[Array, Estimate, Problem]:
     (key, labels), (samplers, plan, signal, num_classes, in_prior) = constants, options
     task = Task(problem, LabelInformation(problem.weights, labels, num_classes), signal, in_prior)
-    result = None
-    if samplers.prior_draws:
-        result = _with_prior_draws(key, plan, task, has_pilot=not samplers.steps)
-    if samplers.steps:
-        result = _with_own_particles(key, plan, task, samplers.steps, result)
-    assert result is not None
-    value, stderr, lower, upper, ess, draws = result.numbers
+    result = _climb(key, plan, task, samplers)
+    value, stderr, lower, upper, ess, draws, _ = result.numbers
     estimate = Estimate(
         value, stderr, lower, upper, ess, "", draws.astype(jnp.int32), result.serves
     )
@@ -121,91 +138,97 @@ def _rule(problem: Problem, constants: Any, options: _Options) -> tuple[Array, E
     return value, estimate, jax.tree.map(lambda leaf: leaf * usable, result.gradient)
 
 
-def _with_prior_draws(key: Array, plan: Plan, task: Task, has_pilot: bool) -> _Result:
-    # The draws of a batch share their particles, so no batch serves two replicates.
+class _Turn(NamedTuple):
+    """One run of a sampler. A pilot that serves is followed by the caller's own draws."""
+
+    kind: Any
+    effort: Any
+    batches: Any
+    is_pilot: Any
+    is_judged: Any
+
+
+def _climb(key: Array, plan: Plan, task: Task, samplers: tuple[Sampler, ...]) -> _Result:
+    """The first sampler that serves, or else the closest bounds. One loop compiles them all."""
+    # The draws of a batch of prior draws share their particles, so none serves two replicates.
     per_replicate = max(plan.per_replicate, -(-_LEAST_DRAWS // plan.replicates))
     each = -(-per_replicate // _SHARED)
-    batch, count = Plan(-(-per_replicate // each), 1, plan.mesh), each * plan.replicates
-    shared = min(max(plan.num_samples // 2, _SHARED), _MOST_SHARED)
-    size = max(shared // (2 * len(task.problem.weights)), 8)
+    shared = Plan(-(-per_replicate // each), 1, plan.mesh)
+    own = Plan(max(plan.num_samples // _BATCHES, _LEAST_DRAWS), plan.replicates, plan.mesh).times(1)
+    size = min(max(plan.num_samples // 2, _SHARED), _MOST_SHARED) // (2 * len(task.problem.weights))
+    turns = _schedule(samplers, plan, each * plan.replicates, own.num_samples, task.problem)
+    table, numbers = _Turn(*map(jnp.array, zip(*turns, strict=True))), jnp.arange(len(turns))
+    kinds = {turn.kind for turn in turns}
 
-    def run(key: Array) -> _Result:
-        def term(number: Array) -> Batch:
-            own_key = key if count == 1 else jax.random.fold_in(key, number)
-            figures, gradient = from_prior_draws(own_key, batch, task, size)
-            column = (jnp.arange(plan.replicates) == number // each) * plan.replicates
-            return Batch(figures * column, gradient)
+    def with_prior_draws(key: Array, number: Array, effort: Array) -> Batch:
+        figures, gradient = from_prior_draws(key, shared, task, max(size, 8), effort)
+        column = (jnp.arange(plan.replicates) == number // each) * plan.replicates
+        return Batch(figures * column, gradient)
 
-        return _result(sum_over(term, 0, count), count, batch, task)
+    def with_own_particles(key: Array, _number: Array, effort: Array) -> Batch:
+        return from_own_particles(key, own, task, effort if ANNEALING in kinds else 0)
 
-    if not has_pilot:
-        return run(key)
-    both = jax.lax.map(run, jnp.stack([key, pilot_key()]))
-    return jax.tree.map(lambda leaf: leaf[0], both)._replace(serves=both.serves[1])
+    def run(turn: _Turn) -> _Result:
+        chosen = jax.lax.select(turn.is_pilot, pilot_key(), key)
+        chosen = chosen if task.problem.latents is None else without_loops(chosen)
 
+        def batch(number: Array) -> Batch:
+            arguments = jax.random.fold_in(chosen, number), number, turn.effort
+            if PRIOR in kinds and len(kinds) > 1:
+                return jax.lax.cond(
+                    turn.kind == PRIOR, with_prior_draws, with_own_particles, *arguments
+                )
+            return (with_prior_draws if PRIOR in kinds else with_own_particles)(*arguments)
 
-def _with_own_particles(
-    key: Array, plan: Plan, task: Task, lengths: tuple[int, ...], earlier: _Result | None
-) -> _Result:
-    """Each sampler's pilot in turn, and then the caller's draws with the first that serves.
+        draws = turn.batches * jnp.where(turn.kind == PRIOR, shared.num_samples, own.num_samples)
+        return _result(sum_over(batch, 0, turn.batches), turn.batches, draws, task)
 
-    Even turns are pilots. It is one loop, so that all the turns are compiled once.
-    """
-    draws = max(plan.num_samples // _ANNEALED_SHARE, _LEAST_DRAWS)
-    batch = Plan(draws, plan.replicates, plan.mesh).times(1)
-    whole, piloted = (-(-count // batch.num_samples) for count in (plan.num_samples, _PILOT_DRAWS))
-    is_only = len(lengths) == 1
-    counts = [(1, whole if is_only else 1) if steps else (piloted, whole) for steps in lengths]
+    def take_turn(state: tuple[Array, _Result]) -> tuple[Array, _Result]:
+        wanted, best = state
+        number = in_whole_batch(~wanted).argmin()
+        turn = jax.tree.map(lambda column: column[number], table)
+        found, is_mine = run(turn), wanted[number]
+        serves = found.serves | ~turn.is_judged
+        is_final = serves & ~turn.is_pilot
+        wins = is_mine & (is_final | ~(found.width >= best.width))
+        best = select(wins, found._replace(serves=is_final), best)
+        is_spared = (table.kind == turn.kind) & (found.missed > _HOPELESS)
+        after_failing = wanted & (numbers > number + turn.is_pilot) & ~is_spared
+        following = jnp.where(serves, turn.is_pilot & (numbers == number + 1), after_failing)
+        return jnp.where(is_mine, following, wanted), best
 
-    def run(turn: Array) -> _Result:
-        steps = lengths[0] if is_only else jnp.array(lengths, jnp.int32)[turn // 2]
-        count = jnp.array(counts, jnp.int32).ravel()[turn]
-        chosen = without_loops(jax.lax.select(turn % 2 == 0, pilot_key(), key))
-
-        def term(number: Array) -> Batch:
-            return from_own_particles(jax.random.fold_in(chosen, number), batch, task, steps)
-
-        return _result(sum_over(term, 0, count), count, batch, task)
-
-    def take_turn(state: _Turn) -> _Turn:
-        found, is_pilot = run(state.number), state.number % 2 == 0
-        is_wanted = ~state.is_done & (is_pilot | state.passed)
-        # Until a pilot passes, whichever bounds are closest are the answer.
-        wins = is_wanted & ~(is_pilot & (found.width >= state.best.width))
-        best = select(wins, found._replace(serves=~is_pilot), state.best)
-        passed = is_wanted & is_pilot & found.serves
-        is_hopeless = (state.number > 0) & ~passed & (found.width > _HOPELESS)
-        is_done = state.is_done | is_wanted & (~is_pilot | is_hopeless)
-        following = state.number + 1 + (is_pilot & in_whole_batch(~passed))
-        return _Turn(following, is_done, passed, best)
-
-    def is_open(state: _Turn) -> Array:
-        return (state.number < 2 * len(lengths)) & ~in_whole_batch(state.is_done)
-
-    no = jnp.array(False)
-    if earlier is None:
-        run = jax.jit(run)  # so that the shapes and the loop share one trace
-        earlier = jax.tree.map(jnp.zeros_like, run.eval_shape(jnp.int32(0)))
-        earlier = earlier._replace(numbers=earlier.numbers + jnp.nan)
-    first = _Turn(jnp.int32(0), earlier.serves, no, earlier)
-    return jax.lax.while_loop(is_open, take_turn, first).best
+    gradient = jax.tree.map(jnp.zeros_like, task.problem.variables(task.in_prior))
+    blank = _Result(jnp.full(7, jnp.nan, task.problem.weights.dtype), jnp.array(False), gradient)
+    start = jnp.ones(len(turns), bool), blank
+    return jax.lax.while_loop(lambda s: ~in_whole_batch(~s[0].any()), take_turn, start)[1]
 
 
-class _Turn(NamedTuple):
-    number: Array
-    is_done: Array
-    passed: Array  # whether the last turn was a pilot that served
-    best: _Result
+def _schedule(
+    samplers: tuple[Sampler, ...], plan: Plan, shared_batches: int, draws: int, problem: Problem
+) -> list[_Turn]:
+    """The turns in order, where a batch of own particles has this many `draws`."""
+    whole, piloted = (-(-count // draws) for count in (plan.num_samples, _PILOT_DRAWS))
+    # A product with the decoder's matrices takes about a sixteenth of the time for each number.
+    cost = problem.particle_size + sum(map(jnp.size, jax.tree.leaves(problem.source))) // 16
+    turns = []
+    for kind, effort, has_pilot in samplers:
+        pilot, batches = (shared_batches,) * 2 if kind == PRIOR else (piloted, whole)
+        if kind == ANNEALING:
+            affordable = _ANNEALING_BUDGET / (cost * effort)
+            if effort > 1024 and affordable < _LEAST_DRAWS / 2:
+                continue
+            if len(samplers) > 1:
+                batches = min(max(int(affordable / draws), 1), whole)
+            pilot = min(pilot, batches)
+        turns += [_Turn(kind, effort, pilot, True, True)] * has_pilot
+        turns.append(_Turn(kind, effort, batches, False, not has_pilot))
+    return turns
 
 
-def _result(total: Batch, count: Array | int, batch: Plan, task: Task) -> _Result:
+def _result(total: Batch, count: Array, draws: Array, task: Task) -> _Result:
     """The estimate from the `total` of `count` batches. An invalid model serves, as NaN."""
     figures, gradient = jax.tree.map(lambda leaf: leaf / count, total)
-    series, means, draws = (
-        Series(*figures[2:]),
-        Series(*figures[2:].mean(1)),
-        count * batch.num_samples,
-    )
+    series, means = Series(*figures[2:]), Series(*figures[2:].mean(1))
     term, sign = task.estimator.term(figures[:2], draws, None), 1 if task.signal else -1
     first = term.replicates + series.within
     values = first + series.shortfall + sign * series.bias
@@ -218,4 +241,8 @@ def _result(total: Batch, count: Array | int, batch: Plan, task: Task) -> _Resul
         1 / jnp.maximum(means.imbalance, epsilon(value)),
         standard_error(values, term.stderr_floor),
     )
-    return _Result(jnp.stack([value, stderr, lower, upper, ess, draws + 0 * ess]), ~fails, gradient)
+    return _Result(
+        jnp.stack([value, stderr, lower, upper, ess, draws + 0 * ess, means.missed]),
+        ~fails,
+        gradient,
+    )

@@ -1,5 +1,6 @@
 """One batch of draws under a continuous prior, with particles from each of three samplers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from bregmi.conditioners.annealing import anneal_both_ways
 from bregmi.conditioners.latents import LatentModel, floored_means
 from bregmi.conditioners.proposal import fit_modes, mean_to_median, mirrored_pairs, normals_per_pair
 from bregmi.core.draws import Plan, average
-from bregmi.core.numerics import epsilon, symmetric
+from bregmi.core.numerics import epsilon, select, symmetric
 from bregmi.core.pytree import Pytree, static, unchecked_replace
 from bregmi.core.sampling import fixed_normals, key_of, normal_quantile, normals
 from bregmi.core.xla import computed_once, without_loops
@@ -22,7 +23,7 @@ from bregmi.estimators.contrasts import Centred, of_own
 from bregmi.estimators.faint import amplified
 from bregmi.estimators.jackknife import SHARES, Combined, Series, combine
 from bregmi.estimators.labels import LabelInformation
-from bregmi.estimators.particles import EntrywiseParticles, Particles, SharedParticles
+from bregmi.estimators.particles import EntrywiseParticles, SharedParticles, Summary
 from bregmi.noise import ExponentialFamily, NoiseModel
 
 # With more latents than rows, rounding adds ε (mean / noise)² to each draw's slope. Past this, it
@@ -46,19 +47,25 @@ class Problem(Pytree):
     rows: int = static()
     width: int = static()  # of a signal
 
+    def variables(self, in_prior: bool) -> "Problem":
+        """The floating-point arrays, but the prior's own only if `in_prior`."""
+        floats = eqx.filter(self, eqx.is_inexact_array)
+        return floats if in_prior else unchecked_replace(floats, source=None, unseen=None)
+
     def vjp(self, function: Callable[["Problem"], Any], in_prior: bool, **options: Any) -> Any:
-        """`jax.vjp` in the floating-point arrays, but in the prior's only if `in_prior`."""
-        variables = eqx.filter(self, eqx.is_inexact_array)
-        if not in_prior:
-            variables = unchecked_replace(variables, source=None, unseen=None)
-        return jax.vjp(
-            lambda variables: function(eqx.combine(variables, self)), variables, **options
-        )
+        variables = self.variables(in_prior)
+        return jax.vjp(lambda some: function(eqx.combine(some, self)), variables, **options)
 
     @property
     def model(self) -> LatentModel:
         assert self.latents is not None
         return LatentModel(self.source, self.form, (len(self.weights), self.latents))
+
+    @property
+    def particle_size(self) -> int:
+        """About how many numbers one particle of every component holds."""
+        per_row = 4 * self.form.noise.width
+        return len(self.weights) * (max(self.latents or 0, self.width) + per_row * self.rows)
 
     def draw_signals(self, key: Array, count: int, common: bool) -> Array:
         """(K, count, n); with `common`, all components use the same random numbers."""
@@ -84,46 +91,75 @@ class Batch(NamedTuple):
     gradient: Problem
 
 
-def from_prior_draws(key: Array, plan: Plan, task: Task, size: int) -> Batch:
-    """All draws share `size` particles in each half of each component, and come from among them."""
+def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array) -> Batch:
+    """All draws share `sets` × `size` particles in each half of each component.
+
+    One set is held at a time. A first pass over the sets sums the evidence, and a second takes
+    the gradient; the last set serves both. The draws come from particles of the first set.
+    """
     problem, estimator, signal, in_prior = task
     count, m, noise = len(problem.weights), problem.rows, problem.form.noise
     signal_key, draw_key = jax.random.split(key if problem.latents is None else without_loops(key))
-
-    def means_of(problem: Problem) -> tuple[Array, Any]:
-        # Common numbers make classes that are alike cancel, but give the signal fewer particles.
-        x, form = problem.draw_signals(signal_key, 2 * size, not signal), problem.form
-        weights = jax.lax.stop_gradient(estimator.weights)
-        responses = form.response(x)
-        means, gain = amplified(noise, weights, responses, form.baseline)
-        valid = noise.is_valid(responses + form.baseline)
-        return noise.floored(means, weights @ means.mean(1)), (x, gain, valid)
-
-    means, pull, (x, gain, valid) = problem.vjp(means_of, in_prior, has_aux=True)
     is_product = isinstance(noise, ExponentialFamily)
-    halves = means.reshape(count, 2, *[1] * (not is_product), size, m)
+    kind: Any = SharedParticles if is_product else EntrywiseParticles
+
+    def means_of(number: Array, problem: Problem) -> tuple[Array, Any]:
+        # Common numbers make classes that are alike cancel, but give the signal fewer particles.
+        x = problem.draw_signals(jax.random.fold_in(signal_key, number), 2 * size, not signal)
+        responses, baseline = problem.form.response(x), problem.form.baseline
+        weights = jax.lax.stop_gradient(estimator.weights)
+        means, gain = amplified(noise, weights, responses, baseline, allowed=sets == 1)
+        means = noise.floored(means, weights @ means.mean(1))
+        halves = means.reshape(count, 2, *[1] * (not is_product), size, m)
+        return halves, (x, gain, noise.is_valid(responses + baseline))
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         # Neighbouring draws take neighbouring particles, so that none is used much more often.
         own, slot = estimator.pick(u[1]), (u[0] * plan.num_samples).astype(jnp.int32) % (2 * size)
-        y, ratio = noise.weighted_draw(u[2:].T, means[own, slot])
-        y, weight = computed_once(y), weight * ratio
-        origin = noise.statistic(y, means[own, slot])
-        kind: Any = SharedParticles if is_product else EntrywiseParticles
-        particles = kind(noise, y, halves, origin)
-        draw = _Draw(y, weight, own, slot // size, x[own, slot], means[own, slot], gain)
-        return _terms(task, particles, draw, _is_rounded(noise, draw.means, 1))
 
-    width = 4 * count * size * (1 if is_product else m * noise.width)
-    options = {"dimension": 2 + noise.uniforms_per_row * m, "width": width, "dtype": means.dtype}
-    series, (direct, by_means) = average(integrand, draw_key, plan, **options)  # type: ignore[arg-type]
-    gradient = _add(pull(by_means.reshape(means.shape))[0], direct)
-    # The gain has multiplied information by its square, but not the shares of draws.
-    in_nats = np.array([True, True, *(name not in SHARES for name in Series._fields)])
-    figures = jnp.where(in_nats[:, None], series / gain**2, series)
-    figures = figures.at[1].set(series[:2].sum(0) - figures[0])  # the entropy that remains
-    gradient = jax.tree.map(lambda leaf: leaf / gain**2, gradient)
-    return Batch(jnp.where(valid, figures, jnp.nan), gradient)
+        def visit(step: Array, state: tuple) -> tuple[_Draw, Summary, Array, Problem]:
+            of_set = functools.partial(means_of, step % sets)
+            halves, pull, (x, gain, valid) = problem.vjp(of_set, in_prior, has_aux=True)
+            means = halves.reshape(count, -1, m)[own, slot]
+            y, ratio = noise.weighted_draw(u[2:].T, means)
+            draw = _Draw(
+                computed_once(y), weight * ratio, own, slot // size, x[own, slot], means, gain
+            )
+            draw = select(step == 0, draw, state[0])
+            particles = kind(noise, draw.y, halves, noise.statistic(draw.y, draw.means))
+            part = particles.summary
+            total = select(step == 0, part, select(step < sets, state[1].joined(part), state[1]))
+            whole, is_lost = total.averaged(sets), _is_rounded(noise, draw.means, 1)
+            terms = combine(noise, estimator, whole, own, draw.weight, signal, is_lost)
+            weights = terms.gradient_weights.of_part(noise, whole, part, sets, signal)
+            by_noise, by_means = particles.gradient(weights, signal)
+            gradient = _with_noise(pull(by_means)[0], by_noise)
+            gradient = jax.tree.map(
+                lambda a, b: a + jnp.where(step >= sets, b, 0), gradient, state[3]
+            )
+            gradient = _with_direct_terms(gradient, task, whole, terms, draw)
+            return draw, total, jnp.where(valid, _figures(terms), jnp.nan), gradient
+
+        zeros, rows = jnp.zeros_like(weight), jnp.zeros((len(weight), m), weight.dtype)
+        signals = jnp.zeros((len(weight), problem.width), weight.dtype)
+        halves = jnp.zeros((count, 2, *rows.shape), weight.dtype)
+        blank = (
+            _Draw(rows, zeros, own, own, signals, rows, zeros[0]),
+            Summary(halves[..., 0], halves[..., 0], Centred(halves, halves)),
+            jnp.zeros((2 + len(Series._fields), len(weight)), weight.dtype),
+            jax.tree.map(jnp.zeros_like, problem.variables(in_prior)),
+        )
+        draw, _, figures, gradient = jax.lax.fori_loop(0, 2 * sets - 1, visit, blank)
+        # The gain has multiplied information by its square, but not the shares of draws.
+        in_nats = np.array([True, True, *(name not in SHARES for name in Series._fields)])
+        scaled = jnp.where(in_nats[:, None], figures / draw.gain**2, figures)
+        scaled = scaled.at[1].set(figures[:2].sum(0) - scaled[0])  # the entropy that remains
+        return scaled, jax.tree.map(lambda leaf: leaf / draw.gain**2, gradient)
+
+    # A chunk draws its particles anew, so it is as large as memory allows.
+    width = count * size // 8 if is_product else 2 * count * size * m * noise.width
+    dimension, dtype = 2 + noise.uniforms_per_row * m, problem.weights.dtype
+    return Batch(*average(integrand, draw_key, plan, dimension=dimension, width=width, dtype=dtype))
 
 
 def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -> Batch:
@@ -131,7 +167,7 @@ def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -
     problem, estimator, signal, in_prior = task
     model, m, noise, dtype = problem.model, problem.rows, problem.form.noise, problem.weights.dtype
     count, d = model.shape
-    each = count * (max(d, problem.width) + 4 * m * noise.width)
+    each = problem.particle_size
     # Pairs in each half. Few leave more bias; many cost more than annealing the hard cases does.
     pairs = min(max(2**11 // each, 4), 32)
     x = model.signals(fixed_normals(1, 64, d, dtype=dtype))
@@ -174,8 +210,10 @@ def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -
         draw = _Draw(y, weight * ratio, own, jnp.zeros_like(own), x, own_means, 1.0)
         limit = (_MOST_SLOPE_ROUNDING * epsilon(y)) ** 0.5 if signal and d > m else 1
         is_lost = _is_rounded(noise, own_means, limit)
-        series, (direct, by_means) = _terms(task, particles, draw, is_lost)
-        return series, _add(pull(by_means)[0], direct)
+        terms = combine(noise, estimator, particles.summary, own, draw.weight, signal, is_lost)
+        by_noise, by_means = particles.gradient(terms.gradient_weights, signal)
+        gradient = _with_noise(pull(by_means)[0], by_noise)
+        return _figures(terms), _with_direct_terms(gradient, task, particles.summary, terms, draw)
 
     # Small chunks, as a chunk waits for its slowest fit.
     options = {"dimension": 1 + noise.uniforms_per_row * m + d, "dtype": dtype}
@@ -201,25 +239,23 @@ def _is_rounded(noise: NoiseModel, means: Array, limit: float) -> Array | bool:
     return deviation is not None and (epsilon(means) * jnp.abs(means) > limit * deviation).any(-1)
 
 
-def _terms(
-    task: Task, particles: Particles, draw: _Draw, is_lost: Array | bool
-) -> tuple[Array, tuple[Any, Array]]:
-    """An integrand's series; and its gradient, in what `_add` takes and in the particles' means."""
+def _figures(terms: Combined) -> Array:
+    return jnp.concatenate([terms.posterior.series, jnp.stack(terms.series)])
+
+
+def _with_noise(gradient: Problem, by_noise: NoiseModel) -> Problem:
+    return unchecked_replace(gradient, form=unchecked_replace(gradient.form, noise=by_noise))
+
+
+def _with_direct_terms(
+    gradient: Problem, task: Task, summary: Summary, terms: Combined, draw: _Draw
+) -> Problem:
+    """`gradient` with the slopes that do not pass through the particles."""
     problem, estimator, signal, in_prior = task
-    noise, summary = problem.form.noise, particles.summary
-    terms = combine(noise, estimator, summary, draw.component, draw.weight, signal, is_lost)
-    by_noise, by_means = particles.gradient(terms.gradient_weights, signal)
-    by_unseen = None
+    unseen = None
     if in_prior and problem.unseen is not None:
-        by_unseen = _price_gradient(problem, estimator, summary.mean, terms, draw, signal)
-    series = jnp.concatenate([terms.posterior.series, jnp.stack(terms.series)])
-    return series, ((terms.weights_gradient, by_noise, by_unseen), by_means)
-
-
-def _add(through_means: Problem, direct: tuple[Array, NoiseModel, Array | None]) -> Problem:
-    weights, noise, unseen = direct
-    form = unchecked_replace(through_means.form, noise=noise)
-    return unchecked_replace(through_means, weights=weights, form=form, unseen=unseen)
+        unseen = _price_gradient(problem, estimator, summary.mean, terms, draw, signal)
+    return unchecked_replace(gradient, weights=terms.weights_gradient, unseen=unseen)
 
 
 def _price_gradient(

@@ -80,7 +80,7 @@ def _conditioner(run: Callable[..., Conditioner], **options: Any) -> Callable[..
     return input_noise.with_input_noise(partial(run, **options))
 
 
-def _estimator(samplers: sampled.Samplers) -> Callable[..., Estimate]:
+def _estimator(samplers: tuple[sampled.Sampler, ...]) -> Callable[..., Estimate]:
     return with_input_noise(partial(sampled.sampled_information, samplers))
 
 
@@ -97,7 +97,7 @@ METHODS = (
         _conditioner(from_proposal, anneals=True),
         _estimator(sampled.ADAPTIVE),
     ),
-    Method("importance", has_latents, _conditioner(from_proposal), _estimator(sampled.PROPOSAL)),
+    Method("importance", has_latents, _conditioner(from_proposal), _estimator(sampled.IMPORTANCE)),
     Method("annealed", has_latents, None, _estimator(sampled.ANNEALED)),
     Method(
         "prior_draws", _has_sampler, _conditioner(from_prior_draws), _estimator(sampled.PRIOR_DRAWS)
