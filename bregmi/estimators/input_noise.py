@@ -1,7 +1,8 @@
-"""Information under a continuous prior with a mixture of input noise, by the chain rule.
+"""Information about one of two added sources, where the signal's prior is continuous.
 
-I(X;Y) = I(X,N;Y) − I(N;Y|X) and I(N;Y) = I(X;Y) + I(N;Y|X) − I(X;Y|N), where knowing one source
-leaves the channel with only the other.
+For a target T that is X or N, I(T;Y) = h(Y) − h(Y with T held at zero). Each entropy is that of the
+Gaussian noise plus the information about all that is not in it. The two take the same random
+numbers, so their errors cancel as the target gets weak, and a small leak keeps its accuracy.
 """
 
 from collections.abc import Callable
@@ -11,50 +12,95 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.channels import GaussianChannel
 from bregmi.conditioners.input_noise import in_measurements, needs_joint
 from bregmi.core.draws import Plan
+from bregmi.core.factor import factorize
 from bregmi.core.pytree import unchecked_replace
-from bregmi.estimators.gaussian import gaussian_information
-from bregmi.estimators.result import Estimate
+from bregmi.core.sampling import pilot_key
+from bregmi.estimators.result import Estimate, standard_error
+from bregmi.estimators.sampled import Control
 from bregmi.priors import Prior
 
+# Each entropy's bias must be under this share of a rough value of their difference, or under the
+# floor. A tighter one refuses more problems.
+_MOST_BIAS, _BIAS_FLOOR = 0.1, 1e-3
 
-def with_input_noise(method: Callable[..., Estimate]) -> Callable[..., Estimate]:
-    """Extend a method to mixtures of input noise, and to the nuisance."""
+
+def with_input_noise(method: Callable[..., tuple[Estimate, Array]]) -> Callable[..., Estimate]:
+    """Extend a sampling method to mixtures of input noise, and to the nuisance."""
 
     def run(key: Array, channel: Any, prior: Prior, target: str, plan: Plan) -> Estimate:
         if not needs_joint(channel, target):
-            return method(key, channel, prior, target, plan)
-        first, second, third = jax.random.split(key, 3)
-        if target == "nuisance":
-            alone: GaussianChannel = unchecked_replace(channel, input_noise=None)
-            return _difference(
-                method(first, alone, prior, "signal", plan),
-                run(second, channel, prior, "signal", plan),
-                gaussian_information(third, alone, channel.input_noise, "signal", plan),
-            )
-        wide, joint = in_measurements(channel, prior)
-        both = method(first, wide, joint, target, plan)
+            return method(key, channel, prior, target, plan, Control())[0]
         if target == "class":
-            return both
-        alone = unchecked_replace(wide, phi=wide.phi[:, prior.dimension :])
-        return _difference(gaussian_information(second, alone, joint.noise, "signal", plan), both)
+            return method(key, *in_measurements(channel, prior), target, plan, Control())[0]
+        rough = _as_if_gaussian(*jax.lax.stop_gradient((channel, prior)), target)
+        tolerance = jnp.fmax(_MOST_BIAS * rough, _BIAS_FLOOR)
+        one = Plan(plan.per_replicate, 1, plan.mesh)
+
+        # The harder problem comes first, and picks the sampler for both.
+        scales = (0, 1) if target == "nuisance" else (1, 0)
+
+        def entropy(turn: Array, run: tuple[Array, Array]) -> tuple[Array, tuple[Estimate, Array]]:
+            direct, sources = _with_target_scaled(channel, prior, target, run[1])
+            control = Control(tolerance, jnp.where(run[1] == scales[0], -1, turn))
+            information, turn = method(run[0], direct, sources, "signal", one, control)
+            return turn, (information, -direct.standard_form().log_jacobian)
+
+        keys = jnp.repeat(jax.random.split(key, plan.replicates), 2)
+        runs = keys, jnp.tile(jnp.array(scales, rough.dtype), plan.replicates)
+        results = jax.lax.scan(entropy, jnp.zeros((), int), runs)[1]
+        terms, noise_entropies = jax.tree.map(lambda leaf: leaf.reshape(-1, 2).T, results)
+        return _difference(terms, noise_entropies, scales.index(1))
 
     return run
 
 
-def _difference(less: Estimate, *terms: Estimate) -> Estimate:
-    """The sum of independent `terms` minus `less`. Noise below zero is cut, but not its slope."""
-    value = sum(term.value for term in terms) - less.value
+def _with_target_scaled(channel: Any, prior: Prior, target: str, scale: Array) -> tuple[Any, Prior]:
+    """The problem with the target times 0 or 1, and with no mixture of input noise."""
+    noise = channel.input_noise
+    if target == "nuisance":
+        means, covs = jax.tree.map(lambda leaf: scale * leaf, (noise.means, noise.covs))
+        channel = unchecked_replace(
+            channel, input_noise=unchecked_replace(noise, means=means, covs=covs)
+        )
+    if len(noise.weights) == 1:
+        return channel, prior
+    wide, joint = in_measurements(channel, prior)
+    is_target = (jnp.arange(joint.dimension) < prior.dimension) & (target == "signal")
+    return unchecked_replace(wide, phi=wide.phi * jnp.where(is_target, scale, 1)), joint
+
+
+def _as_if_gaussian(channel: Any, prior: Prior, target: str) -> Array:
+    """The information if each source were one Gaussian with its covariance."""
+
+    def covariance(source: Prior) -> Array:
+        seen = source.sample_each(pilot_key(), 256) @ channel.phi.T
+        seen -= source.weights @ seen.mean(1)
+        return jnp.einsum("k,ksi,ksj->ij", source.weights, seen, seen) / 256
+
+    signal, noise = covariance(prior), covariance(channel.input_noise)
+    rest = channel.noise_matrix + (noise if target == "signal" else signal)
+    logs = factorize(jnp.stack([channel.noise_matrix + signal + noise, rest])).half_logdet
+    return logs[0] - logs[1]
+
+
+def _difference(terms: Estimate, noise_entropies: Array, whole: int) -> Estimate:
+    """Row `whole` of (2, replicates) has the target. Noise below zero is cut, but not its slope."""
+
+    def less(first: Array, second: Array) -> Array:
+        return (
+            first[whole] - second[1 - whole] + (noise_entropies[whole] - noise_entropies[1 - whole])
+        )
+
+    values = less(terms.value, terms.value)
+    value = values.mean()
     return Estimate(
         value - jax.lax.stop_gradient(jnp.minimum(value, 0)),
-        jnp.linalg.norm(jnp.stack([term.stderr for term in (less, *terms)])),
-        jnp.maximum(sum(term.lower for term in terms) - less.upper, 0),
-        jnp.maximum(sum(term.upper for term in terms) - less.lower, 0),
-        terms[0].ess,
-        num_samples=terms[0].num_samples,
-        is_resolved=jnp.array(
-            [t.is_resolved for t in (less, *terms) if t.is_resolved is not None]
-        ).all(),
+        standard_error(jax.lax.stop_gradient(values)),
+        jnp.maximum(less(terms.lower, terms.upper).mean(), 0),
+        jnp.maximum(less(terms.upper, terms.lower).mean(), 0),
+        jnp.min(jnp.asarray(terms.ess)),
+        num_samples=jnp.asarray(terms.num_samples)[0].sum(),
+        is_resolved=jnp.asarray(terms.is_resolved)[0].all(),
     )

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.xla import inner, log_sum, unfused
+from bregmi.core.xla import computed_once, inner, log_sum, unfused
 from bregmi.estimators.contrasts import Centred
 from bregmi.estimators.labels import ratio_divergence
 from bregmi.noise import ExponentialFamily, NoiseModel
@@ -123,25 +123,27 @@ class SharedParticles:
     def __init__(self, noise: ExponentialFamily, y: Array, means: Array, origin: Array) -> None:
         self.noise, size = noise, means.shape[2]
         self.expansion = noise.expand(means, means.mean(2, keepdims=True))
-        logs = self.expansion.log_ratios(y.T).mT
-        total = log_sum(logs)
-        log_ratios = jnp.minimum(logs - total[..., None], 0) + math.log(size)
-        self.ratios = jnp.exp(log_ratios)
-        # Rounding in `total` must not reach the means, whose differences can be far smaller.
-        self.mass = self.ratios.sum(-1)
+        logs = self.expansion.log_ratios(y.T)  # (K, 2, S, draws)
+        top = logs.max(2, keepdims=True)
+        self.likelihoods = jnp.exp(logs - top)
         # Offsets from the least mean are not negative, so a posterior mean near zero stays exact.
         least = means.min(2, keepdims=True)
-        excess = self.ratios @ (means - least) / self.mass[..., None]
+        table = jnp.concatenate([means - least, jnp.ones_like(means[..., :1])], -1)
+        sums = unfused(table.mT @ self.likelihoods).mT
+        self.mass, excess = sums[..., -1], sums[..., :-1] / sums[..., -1:]
+        level = (self.mass / size)[:, :, None]
+        divergences = ratio_divergence(self.likelihoods / level, logs - top - jnp.log(level))
         self.summary = Summary(
-            noise.log_likelihood(y, self.expansion.origin) + (total - math.log(size)),
-            unfused(ratio_divergence(self.ratios, log_ratios)).mean(-1),
+            noise.log_likelihood(y, self.expansion.origin) + (top + jnp.log(level))[:, :, 0],
+            unfused(divergences).mean(2),
             Centred(least - origin + excess, least + excess),
         )
 
     def gradient(self, weights: GradientWeights, signal: bool) -> tuple[NoiseModel, Array]:
         shares, slopes = (weights.shares / self.mass)[..., None], weights.slopes
         if not signal:
-            return self.noise, self.ratios.mT @ unfused(shares * slopes)
+            return self.noise, self.likelihoods @ unfused(shares * slopes)
         slopes -= self.noise.link(self.summary.mean.value, self.expansion.origin)
-        sums = self.ratios.mT @ jnp.concatenate([shares * slopes, shares], -1)
+        slopes = computed_once(slopes)
+        sums = self.likelihoods @ jnp.concatenate([shares * slopes, shares], -1)
         return self.noise, sums[..., :-1] + sums[..., -1:] * self.expansion.natural

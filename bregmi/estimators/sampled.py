@@ -85,6 +85,7 @@ class _Result(NamedTuple):
     numbers: Array
     serves: Array
     gradient: Problem
+    turn: Array | int = 0
 
     @property
     def width(self) -> Array:
@@ -95,6 +96,18 @@ class _Result(NamedTuple):
         return self.numbers[6]
 
 
+class Control(NamedTuple):
+    """What a term of a difference asks of the choice of sampler.
+
+    Attributes:
+        tolerance: the most bias to allow, in nats, beside the usual share of the value.
+        turn: the one to take, as returned for the other term; −1 leaves the choice free.
+    """
+
+    tolerance: Array | float = jnp.inf
+    turn: Array | int = -1
+
+
 def sampled_information(
     samplers: tuple[Sampler, ...],
     key: Array,
@@ -102,7 +115,9 @@ def sampled_information(
     prior: Prior,
     target: str,
     plan: Plan,
-) -> Estimate:
+    control: Control,
+) -> tuple[Estimate, Array]:
+    """The estimate, and the number of the turn that gave it."""
     form, signal = channel.standard_form(prior.is_signed), target == "signal"
     prior = prior.held(lambda tree: no_derivative(tree, _NOT_PATHWISE))
     latents, unseen, missing = (
@@ -119,23 +134,25 @@ def sampled_information(
     source = prior if latents is None else prior.decoder()
     weights = prior.weights / prior.weights.sum()
     problem = Problem(weights, source, form, unseen, latents, len(channel.phi), prior.dimension)
-    constants = key, None if signal else prior.given_labels
-    value, estimate = _rule(problem, constants, _Options(samplers, plan, signal, prior.num_classes))
+    constants = key, None if signal else prior.given_labels, control
+    value, (estimate, turn) = _rule(
+        problem, constants, _Options(samplers, plan, signal, prior.num_classes)
+    )
     valid = jnp.where(prior.is_valid(), 1, jnp.nan)
-    return unchecked_replace(estimate, value=value * valid + missing)
+    return unchecked_replace(estimate, value=value * valid + missing), turn
 
 
 @closed_form
-def _rule(problem: Problem, constants: Any, options: _Options) -> tuple[Array, Estimate, Problem]:
-    (key, labels), (samplers, plan, signal, num_classes, in_prior) = constants, options
+def _rule(problem: Problem, constants: Any, options: _Options) -> tuple[Array, Any, Problem]:
+    (key, labels, control), (samplers, plan, signal, num_classes, in_prior) = constants, options
     task = Task(problem, LabelInformation(problem.weights, labels, num_classes), signal, in_prior)
-    result = _climb(key, plan, task, samplers)
+    result = _climb(key, plan, task, samplers, control)
     value, stderr, lower, upper, ess, draws, _ = result.numbers
     estimate = Estimate(
         value, stderr, lower, upper, ess, "", draws.astype(jnp.int32), result.serves
     )
     usable = jnp.where(result.serves & ~jnp.isnan(value), 1, jnp.nan)
-    return value, estimate, jax.tree.map(lambda leaf: leaf * usable, result.gradient)
+    return value, (estimate, result.turn), jax.tree.map(lambda leaf: leaf * usable, result.gradient)
 
 
 class _Turn(NamedTuple):
@@ -148,7 +165,9 @@ class _Turn(NamedTuple):
     is_judged: Any
 
 
-def _climb(key: Array, plan: Plan, task: Task, samplers: tuple[Sampler, ...]) -> _Result:
+def _climb(
+    key: Array, plan: Plan, task: Task, samplers: tuple[Sampler, ...], control: Control
+) -> _Result:
     """The first sampler that serves, or else the closest bounds. One loop compiles them all."""
     # The draws of a batch of prior draws share their particles, so none serves two replicates.
     per_replicate = max(plan.per_replicate, -(-_LEAST_DRAWS // plan.replicates))
@@ -181,17 +200,19 @@ def _climb(key: Array, plan: Plan, task: Task, samplers: tuple[Sampler, ...]) ->
             return (with_prior_draws if PRIOR in kinds else with_own_particles)(*arguments)
 
         draws = turn.batches * jnp.where(turn.kind == PRIOR, shared.num_samples, own.num_samples)
-        return _result(sum_over(batch, 0, turn.batches), turn.batches, draws, task)
+        return _result(
+            sum_over(batch, 0, turn.batches), turn.batches, draws, task, control.tolerance
+        )
 
     def take_turn(state: tuple[Array, _Result]) -> tuple[Array, _Result]:
         wanted, best = state
         number = in_whole_batch(~wanted).argmin()
         turn = jax.tree.map(lambda column: column[number], table)
         found, is_mine = run(turn), wanted[number]
-        serves = found.serves | ~turn.is_judged
+        serves = found.serves | ~turn.is_judged | (control.turn >= 0)
         is_final = serves & ~turn.is_pilot
         wins = is_mine & (is_final | ~(found.width >= best.width))
-        best = select(wins, found._replace(serves=is_final), best)
+        best = select(wins, found._replace(serves=is_final, turn=number), best)
         is_spared = (table.kind == turn.kind) & (found.missed > _HOPELESS)
         after_failing = wanted & (numbers > number + turn.is_pilot) & ~is_spared
         following = jnp.where(serves, turn.is_pilot & (numbers == number + 1), after_failing)
@@ -199,7 +220,7 @@ def _climb(key: Array, plan: Plan, task: Task, samplers: tuple[Sampler, ...]) ->
 
     gradient = jax.tree.map(jnp.zeros_like, task.problem.variables(task.in_prior))
     blank = _Result(jnp.full(7, jnp.nan, task.problem.weights.dtype), jnp.array(False), gradient)
-    start = jnp.ones(len(turns), bool), blank
+    start = (control.turn < 0) | (numbers == control.turn), blank._replace(turn=numbers[0])
     return jax.lax.while_loop(lambda s: ~in_whole_batch(~s[0].any()), take_turn, start)[1]
 
 
@@ -225,7 +246,7 @@ def _schedule(
     return turns
 
 
-def _result(total: Batch, count: Array, draws: Array, task: Task) -> _Result:
+def _result(total: Batch, count: Array, draws: Array, task: Task, tolerance: Any) -> _Result:
     """The estimate from the `total` of `count` batches. An invalid model serves, as NaN."""
     figures, gradient = jax.tree.map(lambda leaf: leaf / count, total)
     series, means = Series(*figures[2:]), Series(*figures[2:].mean(1))
@@ -237,6 +258,7 @@ def _result(total: Batch, count: Array, draws: Array, task: Task) -> _Result:
     value = jnp.clip(values.mean(), lower, upper)
     allowed = _MOST_RESIDUAL * value + (0 if task.signal else _NEGLIGIBLE)
     fails = (means.residual > allowed) | (means.missed > _MOST_MISSED)
+    fails |= means.residual + means.missed > tolerance  # a missed draw errs by a nat or more
     ess, stderr = (
         1 / jnp.maximum(means.imbalance, epsilon(value)),
         standard_error(values, term.stderr_floor),
