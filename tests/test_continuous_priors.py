@@ -44,6 +44,30 @@ def test_normal_forms_draw_from_their_distributions(key):
         np.testing.assert_allclose(x.var(0), variance, rtol=0.25)
 
 
+CORRELATION = np.array([[1, 0.6, 0.2], [0.6, 1, 0], [0.2, 0, 1]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "law",
+    [
+        dist.CAR(np.ones(3), 0.7, 2.0, 1 - np.eye(3)),
+        dist.CirculantNormal(np.zeros(4), np.array([2, 0.5, 0, 0.5])),
+        dist.GaussianCopula(dist.Exponential(np.ones(3)), CORRELATION),
+        dist.GaussianRandomWalk(2.0, 3),
+        dist.MultivariateStudentT(3.0, np.ones(3), np.linalg.cholesky(CORRELATION)),
+        dist.ProjectedNormal(np.ones(3)),
+        dist.ZeroSumNormal(1.0, (3,)),
+    ],
+    ids=lambda law: type(law).__name__,
+)
+def test_vector_forms_match_their_samplers(key, law):
+    prior = bm.Mixture([1.0], [law])
+    pair = jax.jit(lambda: [prior.reparameterized_draws(key, 4000)[0], law.sample(key, (4000,))])()
+    for direction in np.random.default_rng(0).normal(size=(3, prior.dimension)):
+        assert stats.ks_2samp(*(np.asarray(x) @ direction for x in pair)).pvalue > 1e-3
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -82,6 +82,7 @@ def test_heavy_and_skewed_priors_in_little_noise(law, value, slope):
 FAMILIES = {
     "AsymmetricLaplace": (0.0, 1.0, 2.0),
     "AsymmetricLaplaceQuantile": (0.0, 1.0, 0.3),
+    "Beta": (0.5, 2.0),
     "Chi2": (3.0,),
     "Dagum": (2.0, 3.0, 1.0),
     "DoublyTruncatedPowerLaw": (-1.5, 1.0, 10.0),
@@ -92,6 +93,7 @@ FAMILIES = {
     "Gumbel": (0.0, 1.0),
     "HalfCauchy": (1.0,),
     "HalfNormal": (1.0,),
+    "InverseGamma": (3.0,),
     "Kumaraswamy": (2.0, 3.0),
     "Laplace": (1e3, 1.0),
     "Levy": (0.0, 1.0),
@@ -100,29 +102,27 @@ FAMILIES = {
     "LowerTruncatedPowerLaw": (-3.0, 1.0),
     "MixtureSameFamily": (dist.Categorical(np.array([0.3, 0.7])), dist.Normal(np.array([0.0, 4]))),
     "Pareto": (1.0, 2.0),
+    "RelaxedBernoulliLogits": (0.5, 0.0),
     "SoftLaplace": (0.0, 1.0),
     "Uniform": (-1.0, 2.0),
     "VonMises": (1.0, 2.0),
 }
 TRUNCATED = {
+    "TruncatedGamma": dist.TruncatedGamma(2.0, 1.0, low=0.5),
+    "TruncatedPolyaGamma": dist.TruncatedPolyaGamma(),
     "TruncatedNormal": dist.TruncatedNormal(0.0, 1.0, low=-0.5, high=2.0),
     "TruncatedCauchy": dist.TruncatedCauchy(0.0, 1.0, low=0.0),
 }
-# Its square has heavy tails, so one draw in 20 passes the precision of float32.
-REFUSED = {"Levy"}
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *TRUNCATED])
 def test_each_family(name):
     law = TRUNCATED.get(name) or getattr(dist, name)(*FAMILIES[name])
     prior = Decoded([1.0], decode=jax.jit(lambda prior: prior.decoder())(alone(law)))
-    values, slopes = over_keys(unit_noise, 100 * EYE, prior, KEYS[:3])
-    if name in REFUSED:
-        assert np.isnan([values, slopes]).all()
-    else:
-        value, slope = by_spacings(law)
-        assert_allclose(values, value, rtol=0.03)
-        assert_allclose(slopes, slope, rtol=0.15)
+    values, slopes = over_keys(unit_noise, 100 * EYE, prior)
+    value, slope = by_spacings(law)
+    assert_allclose(values, value, rtol=0.03)
+    assert_allclose(slopes, slope, rtol=0.15)
 
 
 def test_a_tabulated_family_has_slopes_in_its_parameters():
@@ -191,7 +191,7 @@ def test_what_cannot_be_resolved_is_refused_on_every_key():
     channel = bm.PoissonChannel(SUMS)
     with pytest.raises(ValueError, match=r"cannot resolve.*lower_bound"):
         bm.mutual_information(KEY, channel, BROAD)
-    y = bm.simulate(KEY, channel, BROAD, num_samples=2).y
+    y = bm.simulate(KEY, channel, BROAD, num_samples=16).y
     with pytest.raises(ValueError, match="cannot resolve the posterior"):
         bm.posterior(KEY, channel, BROAD, y)
 

@@ -28,13 +28,13 @@ from bregmi.core.sampling import fixed_normals, normals, pilot_key
 from bregmi.core.xla import log_sum, without_loops
 from bregmi.priors import Prior
 
-# With fewer effective draws, a class probability is uncertain by more than 0.07.
-_LEAST_ESS = 50
-_CLEARLY_GOOD = 0.25  # a doubt at which no other key would fail
+# With fewer effective draws, a class probability is uncertain by more than 0.05.
+_LEAST_ESS = 80
+_CLEARLY_GOOD = 0.3  # a doubt at which no other key would fail
 # Annealing runs this many independent groups of chains. Their spread is its only check, and seven
 # degrees of freedom let a spread of four times the limit pass once in 2,000 times.
 _GROUPS, _CHAINS, _STEPS = 8, 16, 512
-_MOST_SPREAD = 2.0  # nats between the groups' log-evidences; past it their mean is unreliable
+_MOST_SPREAD = 1.5  # nats between the groups' log-evidences; past it their mean is unreliable
 _MOST_PROBABILITY_ERROR = 0.1
 _EXTRA_STARTS = 4
 _NEGLIGIBLE = 7.0  # nats by which a second mode is too low to matter

@@ -30,6 +30,16 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def are_concrete(tree: Any) -> bool:
+    """Whether what is computed from `tree` here will have numbers, as it does under eager `grad`."""
+    tracers = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
+    # Under `jit`, even an operation on constants is traced.
+    leaves = [*tracers, jnp.logical_not(False)]
+    return all(
+        not isinstance(x, jax.core.Tracer) or x.to_concrete_value() is not None for x in leaves
+    )
+
+
 def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], rule: str) -> None:
     """Raise "`name` must `rule`" if `value` is concrete and `holds` is false anywhere."""
     numbers = concrete(value)

@@ -56,7 +56,7 @@ class Pytree:
         for field in declared:
             value = values[field.name]
             if not field.metadata.get("static"):
-                value = jax.tree.map(jax.numpy.asarray, value, is_leaf=lambda x: type(x) is list)
+                value = jax.tree.map(jax.numpy.asarray, value, is_leaf=_is_array_like)
             self._set(**{field.name: value})
 
     def replace(self, **changes: Any) -> Self:
@@ -92,3 +92,7 @@ def as_argument(function: Callable) -> Callable:
     if isinstance(function, Pytree):
         return function
     return UserFunction(function.function if isinstance(function, UserFunction) else function)
+
+
+def _is_array_like(node: Any) -> bool:
+    return type(node) is list and not any(map(callable, node))

@@ -5,11 +5,13 @@ Gaussian noise plus the information about all that is not in it. The two take th
 numbers, so their errors cancel as the target gets weak, and a small leak keeps its accuracy.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bregmi.conditioners.input_noise import in_measurements, needs_joint
@@ -36,22 +38,27 @@ def with_input_noise(method: Callable[..., tuple[Estimate, Array]]) -> Callable[
             return method(key, *in_measurements(channel, prior), target, plan, Control())[0]
         rough = _as_if_gaussian(*jax.lax.stop_gradient((channel, prior)), target)
         tolerance = jnp.fmax(_MOST_BIAS * rough, _BIAS_FLOOR)
-        one = Plan(plan.per_replicate, 1, plan.mesh)
-
         # The harder problem comes first, and picks the sampler for both.
         scales = (0, 1) if target == "nuisance" else (1, 0)
+        # Negating Φ mirrors a Gaussian nuisance, which cancels the noise that is linear in it.
+        signs = (1, -1) if len(channel.input_noise.weights) == 1 else (1,)
+        one = Plan(-(-plan.per_replicate // len(signs)), 1, plan.mesh)
 
-        def entropy(turn: Array, run: tuple[Array, Array]) -> tuple[Array, tuple[Estimate, Array]]:
-            direct, sources = _with_target_scaled(channel, prior, target, run[1])
-            control = Control(tolerance, jnp.where(run[1] == scales[0], -1, turn))
-            information, turn = method(run[0], direct, sources, "signal", one, control)
+        def entropy(turn: Array, run: tuple[Array, ...]) -> tuple[Array, tuple[Estimate, Array]]:
+            key, sign, scale = run
+            mirrored = unchecked_replace(channel, phi=sign * channel.phi)
+            direct, sources = _with_target_scaled(mirrored, prior, target, scale)
+            control = Control(tolerance, jnp.where((scale == scales[0]) & (sign > 0), -1, turn))
+            information, turn = method(key, direct, sources, "signal", one, control)
             return turn, (information, -direct.standard_form().log_jacobian)
 
-        keys = jnp.repeat(jax.random.split(key, plan.replicates), 2)
-        runs = keys, jnp.tile(jnp.array(scales, rough.dtype), plan.replicates)
+        replicate, *factors = np.array(
+            list(itertools.product(range(plan.replicates), signs, scales))
+        ).T
+        runs = jax.random.split(key, plan.replicates)[replicate], *jnp.array(factors, rough.dtype)
         results = jax.lax.scan(entropy, jnp.zeros((), int), runs)[1]
-        terms, noise_entropies = jax.tree.map(lambda leaf: leaf.reshape(-1, 2).T, results)
-        return _difference(terms, noise_entropies, scales.index(1))
+        terms, entropies = jax.tree.map(lambda leaf: leaf.reshape(-1, len(signs), 2).T, results)
+        return _difference(terms, entropies, scales.index(1))
 
     return run
 
@@ -86,14 +93,17 @@ def _as_if_gaussian(channel: Any, prior: Prior, target: str) -> Array:
 
 
 def _difference(terms: Estimate, noise_entropies: Array, whole: int) -> Estimate:
-    """Row `whole` of (2, replicates) has the target. Noise below zero is cut, but not its slope."""
+    """Of terms (2, signs, replicates), the row `whole` has the target.
+
+    Noise below zero is cut, but not its slope.
+    """
 
     def less(first: Array, second: Array) -> Array:
         return (
             first[whole] - second[1 - whole] + (noise_entropies[whole] - noise_entropies[1 - whole])
         )
 
-    values = less(terms.value, terms.value)
+    values = less(terms.value, terms.value).mean(0)
     value = values.mean()
     return Estimate(
         value - jax.lax.stop_gradient(jnp.minimum(value, 0)),

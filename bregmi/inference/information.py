@@ -46,8 +46,9 @@ def mutual_information(
     """
     plan = Plan(checks.as_count("num_samples", num_samples), 1, flat_mesh(mesh))
     chosen, channel = choose_method("estimator", method, channel, prior, target)
-    value, resolved = _value(checks.as_key(key), channel, prior, target, plan, chosen)
-    checks.require_true(resolved, UNRESOLVED)
+    result = _quickest(checks.as_key(key), channel, prior, target, plan, chosen, True)
+    checks.require_true(result.is_resolved is None or result.is_resolved, UNRESOLVED)
+    value = result.value
     raise_if_nan(value, channel)
     return value
 
@@ -76,27 +77,32 @@ def estimate_with(
 ) -> Estimate:
     """`estimate` for any plan. With one replicate, `stderr` is only what no spread could show."""
     chosen, channel = choose_method("estimator", method, channel, prior, target)
-    result = _estimate(key, channel, prior, target, plan, chosen)
+    result = _quickest(key, channel, prior, target, plan, chosen, False)
     raise_if_nan(result.value, channel)
     return result
 
 
-def _run(
-    key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: Method
+def _quickest(
+    key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: Method, bare: bool
 ) -> Estimate:
+    """Outside `jit` and `vmap`, the costly samplers are compiled only for problems that need them."""
+    if method.first_try is not None and checks.are_concrete((key, channel, prior)):
+        quick = method._replace(estimator=method.first_try)
+        result = _run(key, channel, prior, target, plan, quick, bare)
+        if checks.concrete(result.is_resolved):
+            return result
+    return _run(key, channel, prior, target, plan, method, bare)
+
+
+@compiled("target", "plan", "method", "bare")
+def _run(
+    key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: Method, bare: bool
+) -> Estimate:
+    """A `bare` result has only its verdict and its value, which is NaN if it is not resolved."""
     result = method.estimator(key, *common_precision((channel, prior)), target, plan)
+    if bare:
+        resolved = result.is_resolved
+        value = result.value if resolved is None else result.value * jnp.where(resolved, 1, jnp.nan)
+        return Estimate(value, None, None, None, is_resolved=resolved)  # type: ignore[arg-type]
     taken = plan.num_samples if result.num_samples is None else result.num_samples
     return unchecked_replace(result, method=method.name, num_samples=jnp.asarray(taken, jnp.int32))
-
-
-_estimate = compiled("target", "plan", "method")(_run)
-
-
-@compiled("target", "plan", "method")
-def _value(
-    key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: Method
-) -> tuple[Array, Array | bool]:
-    result = _run(key, channel, prior, target, plan, method)
-    if result.is_resolved is None:
-        return result.value, True
-    return result.value * jnp.where(result.is_resolved, 1, jnp.nan), result.is_resolved

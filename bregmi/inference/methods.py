@@ -38,6 +38,8 @@ class Method(NamedTuple):
         conditioner: `(channel, prior, target) -> Conditioner`, for `posterior`.
         estimator: `(key, channel, prior, target, plan) -> Estimate`, for information.
         automatic: whether "auto" may choose it.
+        first_try: a part of the estimator that compiles much sooner, and gives the same result
+            wherever it is resolved.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Method(NamedTuple):
     conditioner: Any
     estimator: Any
     automatic: bool = True
+    first_try: Any = None
 
 
 def _has_atoms(channel: Channel, prior: Prior) -> bool:
@@ -96,6 +99,7 @@ METHODS = (
         has_latents,
         _conditioner(from_proposal, anneals=True),
         _estimator(sampled.ADAPTIVE),
+        first_try=_estimator(sampled.ADAPTIVE[:1]),
     ),
     Method("importance", has_latents, _conditioner(from_proposal), _estimator(sampled.IMPORTANCE)),
     Method("annealed", has_latents, None, _estimator(sampled.ANNEALED)),

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
+from bregmi.core.factor import factorize
 from bregmi.priors.gamma import log_gamma_at, quantile_table
-from bregmi.priors.quantiles import quantile_function
+from bregmi.priors.quantiles import beta_quantile_function, quantile_function
 
 # These have a continuous support, but part of their probability is not in a density.
 _WITH_ATOMS = "Hurdle ZeroInflated Censored Masked Improper"
@@ -46,11 +47,19 @@ def normal_form(law: Any) -> Form | None:
         return inner and Form(
             inner.shape, lambda: Partial(_mapped, inner.prepare(), law.transforms)
         )
-    if sampler is dist.GaussianCopula.sample:
-        margins = normal_form(law.marginal_dist)
-        if margins is None or margins.shape != law.marginal_dist.shape():
-            return None
-        return Form(law.shape(), lambda: Partial(_copula, margins.prepare(), law.base_dist))
+    if sampler is dist.GaussianCopula.sample and _has_density(margins := law.marginal_dist):
+        return Form(
+            law.shape(), lambda: Partial(_copula, quantile_function(margins), law.base_dist)
+        )
+    if sampler is dist.Beta.sample:
+        return Form(
+            law.batch_shape, lambda: beta_quantile_function(law.concentration1, law.concentration0)
+        )
+    if sampler is dist.CAR.sample and not law.is_sparse:
+        return Form(
+            law.shape(),
+            lambda: Partial(_by_precision, law.loc, factorize(law.precision_matrix).whitener),
+        )
     if sampler in _families():
         trailing, function, shapes = _families()[sampler]
         return Form(
@@ -100,12 +109,12 @@ def _families() -> dict[Callable, tuple[Callable, Callable, Callable]]:
         ),
         dist.Gamma: (event, _gamma, lambda d: [d.concentration]),
         dist.Dirichlet: (event, _dirichlet, lambda d: [d.concentration]),
-        dist.Beta: (lambda _: (2,), _beta, lambda d: [d.concentration1, d.concentration0]),
         dist.MultivariateStudentT: (
             lambda d: (d.event_shape[0] + 1,),
             _multivariate_student,
             lambda d: [d.df / 2],
         ),
+        dist.Levy: (event, _levy, lambda d: [jnp.full_like(1.0 * d.scale, 0.5)]),
         dist.GaussianRandomWalk: (event, _random_walk, none),
         dist.ProjectedNormal: (event, _projected_normal, none),
     }
@@ -142,12 +151,6 @@ def _dirichlet(law: Any, table: Array, normals: Array) -> Array:
     return jax.nn.softmax(log_gamma_at(table, normals))
 
 
-def _beta(law: Any, first: Array, second: Array, normals: Array) -> Array:
-    return jax.nn.sigmoid(
-        log_gamma_at(first, normals[..., 0]) - log_gamma_at(second, normals[..., 1])
-    )
-
-
 def _multivariate_student(law: Any, table: Array, normals: Array) -> Array:
     spread = jnp.sqrt(law.df / 2) * jnp.exp(-log_gamma_at(table, normals[..., -1]) / 2)
     return _multivariate_normal(law, normals[..., :-1] * spread[..., None])
@@ -164,3 +167,11 @@ def _projected_normal(law: Any, normals: Array) -> Array:
 
 def _copula(margins: Partial, correlated: Any, normals: Array) -> Array:
     return margins(_multivariate_normal(correlated, normals))
+
+
+def _by_precision(loc: Array, whitener: Array, normals: Array) -> Array:
+    return loc + jnp.einsum("...r,...rn->...n", normals, whitener)
+
+
+def _levy(law: Any, table: Array, normals: Array) -> Array:
+    return law.loc + law.scale / 2 * jnp.exp(-log_gamma_at(table, normals))

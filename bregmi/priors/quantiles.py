@@ -5,6 +5,7 @@ distribution's parameters. Unlike an inverse distribution function, it stays acc
 far into both tails.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,37 +45,63 @@ def look_up(table: Array, normals: Array) -> Array:
 
 
 def quantile_function(law: Any) -> Partial:
-    """From normals of the batch shape of `law` to its draws; NaN if its density does not sum to 1.
-
-    The support is mapped to the line, where u = centre + spread · sinh(t) covers heavy tails with
-    few cells. The table holds t.
-    """
+    """From normals of the batch shape of `law` to its draws, by way of its unconstrained support."""
     from numpyro.distributions.transforms import biject_to
-
-    to_support, held = biject_to(law.support), jax.lax.stop_gradient(law)
-    draws = biject_to(held.support).inv(held.sample(pilot_key(), (33,)))
-    low, centre, high = jnp.sort(jnp.nan_to_num(draws, posinf=16, neginf=-16), 0)[8:25:8]
-    spread = jnp.maximum((high - low) / 1.35, 1e-6 * jnp.abs(centre))
-
-    # Cells are 0.01 wide in the bulk, and reach 1e15 spreads, which is 8 deviations of a Cauchy.
-    v = (jnp.arange(_CELLS, dtype=centre.dtype) + 0.5) * (2 / _CELLS) - 1
-    t, widths = 5 * v + 31 * v**7, (5 + 217 * v**6) * (2 / _CELLS)
-    column = t.reshape(-1, *[1] * centre.ndim)
-    u = centre + spread * jnp.sinh(column)
 
     def log_density(law: Any, u: Array) -> Array:
         transform = biject_to(law.support)
         return law.log_prob(x := transform(u)) + transform.log_abs_det_jacobian(u, x)
 
+    held = jax.lax.stop_gradient(law)
+    draws = biject_to(held.support).inv(held.sample(pilot_key(), (33,)))
+    low, centre, high = jnp.sort(jnp.nan_to_num(draws, posinf=16, neginf=-16), 0)[8:25:8]
+    spread = jnp.maximum((high - low) / 1.35, 1e-6 * jnp.abs(centre))
+    return Partial(_quantile, biject_to(law.support), *_table(log_density, law, centre, spread))
+
+
+def beta_quantile_function(first: Array, second: Array) -> Partial:
+    """The same for a Beta, in its logit, since much of its mass can round to 0 or 1."""
+
+    def log_density(shapes: tuple[Array, Array], u: Array) -> Array:
+        changes = (jax.nn.log_sigmoid(s * u) - jax.nn.log_sigmoid(s * centre) for s in (1, -1))
+        return sum(shape * change for shape, change in zip(shapes, changes, strict=True)) - jnp.log(
+            spread
+        )
+
+    shapes = tuple(jnp.broadcast_arrays(1.0 * first, 1.0 * second))
+    a, b = jax.lax.stop_gradient(shapes)
+    centre, spread = jnp.log(a / b), jnp.sqrt(1 / a + 1 / b)
+    return Partial(
+        _quantile, Partial(jax.nn.sigmoid), *_table(log_density, shapes, centre, spread, False)
+    )
+
+
+def _table(
+    log_density: Callable[[Any, Array], Array],
+    parameters: Any,
+    centre: Array,
+    spread: Array,
+    is_normalized: bool = True,
+) -> tuple[Array, Array, Array]:
+    """The centre, the spread and quantiles of t, where u = centre + spread · sinh(t).
+
+    That covers heavy tails with few cells. The centre is NaN if a normalized density does not sum
+    to 1 on them.
+    """
+    # Cells are 0.01 wide in the bulk, and reach 1e15 spreads, which is 8 deviations of a Cauchy.
+    v = (jnp.arange(_CELLS, dtype=centre.dtype) + 0.5) * (2 / _CELLS) - 1
+    t, widths = 5 * v + 31 * v**7, (5 + 217 * v**6) * (2 / _CELLS)
+    column = t.reshape(-1, *[1] * centre.ndim)
+    u, log_slope = centre + spread * jnp.sinh(column), jnp.log(spread * jnp.cosh(column))
     # Cells that overflow, or hold no mass that float32 can show, must not reach the gradient.
-    logs = log_density(held, u) + jnp.log(spread * jnp.cosh(column))
+    logs = log_density(jax.lax.stop_gradient(parameters), u) + log_slope
     usable = jnp.isfinite(logs) & (logs > -45)
-    logs = log_density(law, jnp.where(usable, u, centre)) + jnp.log(spread * jnp.cosh(column))
+    logs = log_density(parameters, jnp.where(usable, u, centre)) + log_slope
     masses = jnp.moveaxis(jnp.exp(jnp.where(usable, logs, -jnp.inf)), 0, -1) * widths
     total = masses.sum(-1)
-    table = tabulate(t, masses / total[..., None], _REACH)
-    centre *= jnp.where(jnp.abs(total - 1) < _MOST_LOST_MASS, 1, jnp.nan)
-    return Partial(_quantile, to_support, centre, spread, table)
+    if is_normalized:
+        centre *= jnp.where(jnp.abs(total - 1) < _MOST_LOST_MASS, 1, jnp.nan)
+    return centre, spread, tabulate(t, masses / total[..., None], _REACH)
 
 
 def _quantile(to_support: Any, centre: Array, spread: Array, table: Array, normals: Array) -> Array:
