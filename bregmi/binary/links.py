@@ -34,6 +34,8 @@ class LogisticLink(Pytree):
     def __init__(self, channel: Channel, rounded: ArrayLike = False) -> None:
         if not isinstance(channel, Channel):
             raise ValueError(f"channel must be a bregmi channel, not {type(channel).__name__}")
+        if callable(channel.phi):
+            raise ValueError("a design of zeros and ones needs a matrix phi, not a function")
         self._set(channel=channel, rounded=jnp.asarray(rounded, bool))
 
     def __call__(self, params: dict[str, Array]) -> Channel:

@@ -17,8 +17,9 @@ from bregmi.binary.result import BinaryDesign
 from bregmi.channels import Channel, check_problem
 from bregmi.channels.base import MAX_ROWS
 from bregmi.core import checks
+from bregmi.core.pytree import unchecked_replace
 from bregmi.optimize import Design, design
-from bregmi.optimize.problem import Target
+from bregmi.optimize.problem import Target, with_phi
 from bregmi.priors import Prior
 
 Params = dict[str, np.ndarray]
@@ -54,11 +55,12 @@ def design_binary(
         steps: of each ascent.
         target, num_samples, method, progress, mesh: as in `design`.
     """
-    check_problem(channel, prior)
+    link = LogisticLink(check_problem(channel, prior))
     phi = np.asarray(checks.as_array("phi of a binary design", channel.phi, real=True))
     start = {"logits": 3 * phi.clip(0, 1) - 1.5}
     options = {"target": target, "num_samples": num_samples, "method": method, "mesh": mesh}
-    return _search(key, LogisticLink(channel), prior, start, restarts, steps, progress, options)
+    result = _search(key, link, prior, start, restarts, steps, progress, options)
+    return unchecked_replace(result, channel=with_phi(channel, result.channel.phi))
 
 
 def design_masks(

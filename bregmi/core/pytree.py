@@ -86,6 +86,9 @@ class UserFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
+    def __repr__(self) -> str:
+        return repr(self.function)
+
 
 def as_argument(function: Callable) -> Callable:
     """`function` as a pytree, for one call of the library. What it reads may change after that."""

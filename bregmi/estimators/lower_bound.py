@@ -19,6 +19,7 @@ from bregmi.core.pytree import assemble, unchecked_replace
 from bregmi.estimators.leave_one_out import leave_one_out_information
 from bregmi.estimators.result import Estimate, standard_error
 from bregmi.priors import Discrete, Prior
+from bregmi.priors.discrete import SignedAtoms
 
 _DRAWS = 2048  # more raise the ceiling by their logarithm, and the cost in proportion
 _NUISANCES = 32  # draws of each component of the input noise
@@ -39,7 +40,7 @@ def lower_bound(
 
     def bound(key: Array) -> Array:
         signal_key, noise_key, draw_key = jax.random.split(key, 3)
-        atoms = _drawn(signal_key, prior, max(_DRAWS // len(prior.weights), 16))
+        atoms = _drawn(signal_key, prior, _draws_each(prior))
         if target == "nuisance":
             alone = unchecked_replace(channel, input_noise=None)
             sums = _with_nuisance(noise_key, prior, channel.input_noise)
@@ -53,19 +54,24 @@ def lower_bound(
     return Estimate(value, standard_error(jax.lax.stop_gradient(values)), value, jnp.inf + value)
 
 
+def signal_ceiling(prior: Prior) -> Array:
+    """The most that the bound on I(X;Y) can show: the entropy of its draws."""
+    return jax.scipy.special.entr(prior.weights).sum() + jnp.log(_draws_each(prior))
+
+
+def _draws_each(prior: Prior) -> int:
+    return max(_DRAWS // len(prior.weights), 16)
+
+
 def _drawn(key: Array, prior: Prior, count: int) -> Discrete:
     """`count` draws of each component, as atoms."""
     return assemble(
-        _SignedAtoms if prior.is_signed else Discrete,
+        SignedAtoms if prior.is_signed else Discrete,
         weights=jnp.repeat(prior.weights / count, count),
         labels=jnp.repeat(prior.labels, count),
         num_classes=prior.num_classes,
         atoms=prior.reparameterized_draws(key, count).reshape(-1, prior.dimension),
     )
-
-
-class _SignedAtoms(Discrete):
-    is_signed = True
 
 
 def _with_nuisance(key: Array, prior: Prior, source: Prior) -> Discrete:

@@ -13,19 +13,18 @@ from jax.tree_util import Partial
 from tqdm import tqdm
 
 from bregmi import constraints
-from bregmi.channels import Channel, PoissonChannel, check_problem, raise_if_nan
+from bregmi.channels import Channel, check_problem, raise_if_nan
 from bregmi.core import checks
 from bregmi.core.draws import Plan, flat_mesh
 from bregmi.core.interrupts import deferred_interrupt
 from bregmi.core.pytree import as_argument, unchecked_replace
-from bregmi.inference import Estimate
 from bregmi.optimize import parameters
 from bregmi.optimize.ascent import BLOCK, Block, advance, start
-from bregmi.optimize.conclusion import TRIALS, conclude
+from bregmi.optimize.best_restart import TRIALS, choose_result
 from bregmi.optimize.optimizers import Optimizer, as_optimizer, check_optimizer
 from bregmi.optimize.problem import Problem, Target, as_projection, as_target, with_phi
 from bregmi.optimize.restarts import default_restarts
-from bregmi.optimize.result import DIVERGED, PAUSED, Checkpoint, Design, History, Run
+from bregmi.optimize.result import DIVERGED, PAUSED, UNRESOLVED, Checkpoint, Design, History, Run
 from bregmi.optimize.scales import feature_scales
 from bregmi.priors import Prior
 
@@ -63,8 +62,8 @@ def design(
         params: a pytree to optimise in place of Φ, where `channel` is a function. Leaves that are
             not numbers, such as a network's activations, stay as they are.
         constraint: a projection or a sequence of them; see `bregmi.constraints`. By default Φ
-            keeps its energy and `params` are free; `()` frees Φ too. A Poisson Φ never goes
-            below 0.
+            keeps its energy and `params` are free; `()` frees Φ too. The Φ of a channel of
+            light never goes below 0.
         optimizer: an optax optimiser. It ascends, so `optax.sgd(0.01)` is the papers' step. The
             default is Adam on a cosine schedule, scaled to the parameters and the features.
         num_samples: fresh draws for each step.
@@ -80,23 +79,24 @@ def design(
     key = checks.as_key(key)
     steps = checks.as_count("steps", steps, low=0)
     stop = steps if pause_at is None else min(checks.as_count("pause_at", pause_at, low=0), steps)
-    designs_phi, counts_photons = isinstance(channel, Channel), isinstance(channel, PoissonChannel)
+    designs_phi, nonnegative = isinstance(channel, Channel), False
     if isinstance(channel, Channel):
         build, arrays, constraint = _over_phi(channel, prior, params, constraint)
+        nonnegative = channel.nonnegative
         rest = None
-        scales = None if prior is None else feature_scales(channel, prior, counts_photons)
+        scales = None if prior is None else feature_scales(channel, prior)
     else:
         (build, arrays, rest), scales = _over_params(channel, params), None
     problem = Problem(
         build,
         prior,
         as_target(target),
-        as_projection(() if constraint is None else constraint, counts_photons),
+        as_projection(() if constraint is None else constraint, nonnegative),
         None if monitor is None else as_argument(monitor),
         as_optimizer(optimizer),
         scales,
         designs_phi,
-        counts_photons,
+        nonnegative,
         Plan(checks.as_count("num_samples", num_samples, high=2**23), mesh=flat_mesh(mesh)),
         method,
     )
@@ -118,21 +118,30 @@ def design(
 
     # Taking no steps shows whether anything is traced, even inside the user's own functions.
     probe = take(runs, 0, 0, False)[1]
-    if checks.is_traced(probe):
-        (runs, history, trials), interrupted = _ascend_traced(take, runs, blocks, stop), False
+    if is_traced := checks.is_traced(probe):
+        (runs, history, tried, trials), interrupted = (
+            _ascend_traced(take, runs, blocks, stop),
+            False,
+        )
     else:
-        blocks.append(_trimmed(probe, 0))
+        blocks.append(_trimmed(probe))
         runs, history, interrupted = _ascend(take, runs, blocks, stop, progress)
-        trials = take(runs, 0, TRIALS, True)[1].estimates
+        tried, trials = take(runs, 0, TRIALS, True)
     weights = None if callable(problem.target) else problem.target
-    arrays, estimate, winner, values, code = conclude(runs, setup.starts, trials, prior, weights)
-    channel, params = build(arrays), parameters.merge(arrays, rest)
+    arrays, estimate, winner, values, code = choose_result(
+        tried, setup.starts, trials.estimates, trials.taken, prior, weights
+    )
+    channel = with_phi(channel, arrays) if isinstance(channel, Channel) else build(arrays)
+    if is_traced and isinstance(channel, Channel):
+        channel = _without_closures(channel, prior)
+    params = parameters.merge(arrays, rest)
     if not callable(target):
         raise_if_nan(estimate.value, channel)
     checks.require("target", estimate.value, np.isfinite, "be finite at the start, but it is not")
     xp = jnp if checks.is_traced((code, history)) else np
     if interrupted or len(history) < steps:
-        code = xp.where((code == DIVERGED) & (not interrupted), code, PAUSED)
+        failed = (code == DIVERGED) | (code == UNRESOLVED)
+        code = xp.where(failed & (not interrupted), code, PAUSED)
     chosen = jax.tree.map(lambda rows: xp.asarray(rows)[:, xp.asarray(winner)], history)
     return Design(channel, params, estimate, chosen, values, code, Checkpoint(runs, history))
 
@@ -141,8 +150,12 @@ def _over_phi(channel: Any, prior: Prior, params: Any, constraint: Any) -> tuple
     """The map from Φ to a channel, the start, and the constraint or its default."""
     if params is not None:
         raise ValueError("params= needs a function that builds the channel, not a channel")
-    if prior is not None:
-        check_problem(channel, prior)
+    if callable(channel.phi):
+        raise ValueError(
+            "phi is a function, so there is no matrix to design; give design a function that "
+            "builds this channel from its parameters, and their start as params="
+        )
+    channel = _without_closures(channel, prior)
     if constraint is None:
         phi: Any = channel.phi if checks.is_traced(channel.phi) else np.asarray(channel.phi)
         total = (abs(phi) ** 2).sum()
@@ -150,6 +163,15 @@ def _over_phi(channel: Any, prior: Prior, params: Any, constraint: Any) -> tuple
         checks.require("phi", total, lambda value: value > 0, rule)
         constraint = constraints.energy(total)
     return Partial(with_phi, unchecked_replace(channel, phi=None)), channel.phi, constraint
+
+
+def _without_closures(channel: Channel, prior: Prior | None) -> Channel:
+    """`channel`, checked, with the arrays that its functions read as leaves that JAX can see."""
+    if prior is not None:
+        return check_problem(channel, prior)
+    if not hasattr(channel.phi, "shape"):
+        raise ValueError("under jit or vmap, a phi that is a function needs a prior, for its size")
+    return channel.traced_for(channel.phi.shape[1], channel.phi.dtype)
 
 
 def _over_params(build: Any, params: Any) -> tuple[Any, Any, Any]:
@@ -174,19 +196,32 @@ def _check_resumable(resume: Design, fresh: Run, stop: int) -> None:
 
 def _ascend_traced(
     take: Take, runs: Run, blocks: list[History], stop: int
-) -> tuple[Run, History, Estimate]:
-    """Every step and then the trials, in one scan so that they compile once."""
+) -> tuple[Run, History, Run, Block]:
+    """Every step and then the trials, in one scan so that they compile once.
+
+    It returns the runs and their history, and then the runs after the trials, with those.
+    """
     done = sum(map(len, blocks))
     calls = [(first, min(stop - first, BLOCK), False) for first in range(done, stop, BLOCK)]
     columns = tuple(map(np.array, zip(*calls, (0, TRIALS, True), strict=True)))
-    runs, stacked = jax.lax.scan(lambda r, call: take(r, *call), runs, columns)
+
+    def call(before: Run, arguments: tuple[Array, ...]) -> tuple[Run, tuple[Run, Block]]:
+        after, block = take(before, *arguments)
+        return after, (before, block)
+
+    tried, (states, stacked) = jax.lax.scan(call, runs, columns)
     rest = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: stop - done], stacked.history)
     history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks, rest)
-    return runs, history, jax.tree.map(lambda x: x[-1], stacked.estimates)
+    runs, trials = jax.tree.map(lambda x: x[-1], (states, stacked))
+    return runs, history, tried, trials
 
 
-def _trimmed(block: Block, count: int) -> History:
-    return jax.tree.map(lambda rows: np.asarray(rows)[:count], block.history)
+def _trimmed(block: Block) -> History:
+    return jax.tree.map(lambda rows: np.asarray(rows)[: int(block.taken)], block.history)
+
+
+def _has_failed(runs: Run) -> bool:
+    return bool(np.asarray(runs.diverged).all() or np.asarray(runs.unresolved).any())
 
 
 def _ascend(
@@ -201,15 +236,15 @@ def _ascend(
         try:
             # Deferred, or one that came during garbage collection would be printed and dropped.
             with deferred_interrupt() as is_waiting:
-                while state[1] < stop and not (is_waiting() or np.all(np.asarray(runs.diverged))):
+                while state[1] < stop and not (is_waiting() or _has_failed(runs)):
                     runs, done, blocks = state
                     count, began = min(count, stop - done), time.perf_counter()
                     runs, block = take(runs, done, count, False)
-                    history = _trimmed(block, count)
-                    state = runs, done + count, [*blocks, history]
+                    history = _trimmed(block)
+                    state = runs, done + len(history), [*blocks, history]
                     reached = history.objective[-1].max()
                     bar.set_postfix_str(f"objective {reached:.4g}", refresh=False)
-                    bar.update(count)
+                    bar.update(len(history))
                     pace = count * _SECONDS_PER_CALL / (time.perf_counter() - began)
                     # Processes must agree on every call, so they cannot go by their own clocks.
                     count = BLOCK if jax.process_count() > 1 else int(np.clip(pace, 1, BLOCK))

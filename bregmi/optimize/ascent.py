@@ -9,10 +9,19 @@ import optax
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
-from bregmi.core.numerics import all_finite, compiled, rms, select, usable_rms, vmap_unless_one
+from bregmi.core.numerics import (
+    all_finite,
+    compiled,
+    in_whole_batch,
+    rms,
+    select,
+    usable_rms,
+    vmap_unless_one,
+)
+from bregmi.core.pytree import unchecked_replace
 from bregmi.core.sampling import normal_quantile, uniforms
 from bregmi.inference import Estimate
-from bregmi.optimize.conclusion import trial_draws, trial_params
+from bregmi.optimize.best_restart import trial_draws, trial_params
 from bregmi.optimize.optimizers import Behaviour, default_optimizer, take_step
 from bregmi.optimize.problem import Problem
 from bregmi.optimize.restarts import other_phi
@@ -31,10 +40,14 @@ class Setup(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What one call records, with leaves of shape (BLOCK, restarts, ...)."""
+    """What one call records, as leaves (BLOCK, restarts, ...), and how many steps it took."""
 
     history: History
     estimates: Estimate
+    taken: Array
+
+
+_Entry = tuple[History, Estimate]
 
 
 def _stream(name: str, number: Array | int) -> Array | int:
@@ -61,7 +74,7 @@ def start(
 
     def begin(index: Array, noise: Any) -> Run:
         if problem.designs_phi:
-            noise = jnp.abs(noise) if problem.counts_photons else noise
+            noise = jnp.abs(noise) if problem.nonnegative else noise
             other, spare = other_phi(problem, params, index, noise), 0.3 * noise
         else:
             other, spare = jax.tree.map(lambda p, n: p + n / 2, params, noise), None
@@ -71,7 +84,8 @@ def start(
             jax.tree.leaves((problem.optimizer or default_optimizer(1, None)).init(first))
         )
         worst = jnp.array(-jnp.inf, float)
-        return Run(first, state, first, first, worst, ~jnp.asarray(behaviour.descends), spare)
+        diverged = ~jnp.asarray(behaviour.descends)
+        return Run(first, state, first, first, worst, diverged, jnp.array(False), spare)
 
     noise = jax.tree.unflatten(structure, [normals(*each) for each in enumerate(leaves)])
     runs = vmap_unless_one(begin, jnp.arange(restarts), noise)
@@ -130,6 +144,7 @@ def _move(
         select(improved, params, run.best),
         jnp.where(improved, value, run.best_objective),
         ~goes_on,
+        run.unresolved,
         run.spare,
     )
     return _with_types_of(run, following)
@@ -149,13 +164,15 @@ def advance(
     """Take `count` ≤ BLOCK steps from step `first` of `steps`.
 
     While `trying`, nothing moves, and each step is a trial of the result. Sharing the loop spares
-    compiling the objective a second time.
+    compiling the objective a second time. An estimate that is not resolved ends the loop, and its
+    run keeps those parameters from then on.
     """
     optimizer = problem.optimizer or default_optimizer(steps, problem.scales)
     move = functools.partial(_move, problem, optimizer, setup.follows_gradient)
 
-    def step(key: Array, number: Array, run: Run, start: Any, values: Array) -> tuple[Run, Block]:
-        params = select(trying, trial_params(number, run, start, values), run.params)
+    def step(key: Array, number: Array, run: Run, start: Any, values: Array) -> tuple[Run, _Entry]:
+        tried = trial_params(number, run, start, values)
+        params = select(trying & ~run.unresolved, tried, run.params)
         evaluate = jax.value_and_grad(problem.objective, has_aux=True)
         (value, estimate), gradient = evaluate(params, key)
         following, watched = jax.lax.cond(
@@ -163,9 +180,14 @@ def advance(
             lambda: (run, jax.tree.map(jnp.zeros_like, jax.eval_shape(problem.watch, params))),
             lambda: (move(key, number, run, value, gradient), problem.watch(params)),
         )
-        return following, Block(History(jnp.where(run.diverged, jnp.nan, value), watched), estimate)
+        if estimate.is_resolved is not None:
+            unresolved = run.unresolved | ~estimate.is_resolved
+            stopped = unchecked_replace(run, params=params, unresolved=unresolved)
+            following = select(unresolved, stopped, following)
+        value = jnp.where(run.diverged | following.unresolved, jnp.nan, value)
+        return following, (History(value, watched), estimate)
 
-    def step_all(runs: Run, number: Array, values: Array) -> tuple[Run, Block]:
+    def step_all(runs: Run, number: Array, values: Array) -> tuple[Run, _Entry]:
         # Restarts share their draws, which saves work and makes them fair to compare.
         stream = jnp.where(trying, _stream("try", trial_draws(number)), _stream("step", number))
         each = functools.partial(step, jax.random.fold_in(key, stream), number)
@@ -175,12 +197,24 @@ def advance(
     no_values = jnp.zeros((BLOCK, len(runs.diverged)), float)
     traced, shapes = jax.make_jaxpr(step_all, return_shape=True)(runs, jnp.int32(0), no_values)
 
-    def body(index: Array, carry: tuple[Run, Block]) -> tuple[Run, Block]:
+    def is_open(carry: tuple[Run, Block]) -> Array:
         runs, block = carry
-        inputs = runs, (first + index).astype(jnp.int32), block.estimates.value.astype(float)
+        # One trial is always taken, to give the bounds.
+        stops = in_whole_batch(runs.unresolved.any()) & (block.taken >= trying)
+        return (block.taken < count) & ~stops
+
+    def body(carry: tuple[Run, Block]) -> tuple[Run, Block]:
+        runs, (history, estimates, index) = carry
+        inputs = runs, (first + index).astype(jnp.int32), estimates.value.astype(float)
         outputs = jaxpr_as_fun(traced)(*jax.tree.leaves(inputs))
         runs, entry = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-        return runs, jax.tree.map(lambda rows, row: rows.at[index].set(row), block, entry)
+        record = jax.tree.map(
+            lambda rows, row: rows.at[index].set(row), (history, estimates), entry
+        )
+        return runs, Block(record[0], record[1], index + 1)
 
-    block = jax.tree.map(lambda leaf: jnp.zeros((BLOCK, *leaf.shape), leaf.dtype), shapes[1])
-    return jax.lax.fori_loop(0, count, body, (runs, block))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((BLOCK, *leaf.shape), leaf.dtype), shapes[1])
+    runs, block = jax.lax.while_loop(is_open, body, (runs, Block(blank[0], blank[1], jnp.int32(0))))
+    skipped = (jnp.arange(BLOCK) >= block.taken) & (jnp.arange(BLOCK) < count)
+    objective = jnp.where(skipped[:, None], jnp.nan, block.history.objective)
+    return runs, block._replace(history=History(objective, block.history.monitor))

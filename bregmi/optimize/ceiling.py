@@ -6,6 +6,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import entr
 
+from bregmi.estimators.lower_bound import signal_ceiling
+from bregmi.inference import Estimate
 from bregmi.priors import Discrete, Prior
 
 # A start this near to the ceiling misreads a few signals in 10,000. A wider margin would call
@@ -13,10 +15,20 @@ from bregmi.priors import Discrete, Prior
 _MARGIN = 1e-3
 
 
-def is_saturated(value: Array, prior: Prior, weights: dict[str, Array]) -> Array:
-    """Whether `value` is at the ceiling of the weighted sum of informations."""
+def is_saturated(start: Array, result: Estimate, prior: Prior, weights: dict[str, Array]) -> Array:
+    """Whether the `start` was at the prior's ceiling, or a `result` is at its lower bound's."""
+    ceilings = {name: _ceiling(prior, name) for name in weights}
+    saturated = _is_at(start, ceilings, weights)
+    if "signal" in weights and not isinstance(prior, Discrete):
+        # Past this the information may still grow, but the bound cannot lead the ascent there.
+        ceilings["signal"] = signal_ceiling(prior)
+        saturated |= jnp.isinf(result.upper) & _is_at(result.value, ceilings, weights)
+    return saturated
+
+
+def _is_at(value: Array, ceilings: dict[str, Array | float], weights: dict[str, Array]) -> Array:
     ceiling = sum(
-        jnp.where(weight > 0, weight * _ceiling(prior, name), 0) for name, weight in weights.items()
+        jnp.where(weight > 0, weight * ceilings[name], 0) for name, weight in weights.items()
     )
     return (ceiling > 0) & (value >= (1 - _MARGIN) * ceiling)
 

@@ -33,7 +33,7 @@ class Problem(Pytree):
     optimizer: Any  # from `as_optimizer`
     scales: Array | None  # of the features, where the parameters are Φ and there is a prior
     designs_phi: bool = static()  # the parameters are Φ itself
-    counts_photons: bool = static()  # and it is that of a Poisson channel
+    nonnegative: bool = static()  # and the channel needs Φ ≥ 0
     plan: Plan = static()
     method: str = static()
 
@@ -50,17 +50,29 @@ class Problem(Pytree):
             (weight, estimate_with(each, channel, self.prior, name, self.plan, self.method))
             for each, (name, weight) in zip(keys, self.target.items(), strict=True)
         ]
-        total = unchecked_replace(
-            terms[0][1],
-            value=sum(weight * term.value for weight, term in terms),
-            stderr=sum(jnp.abs(weight) * term.stderr for weight, term in terms),
-            lower=sum(jnp.minimum(weight * t.lower, weight * t.upper) for weight, t in terms),
-            upper=sum(jnp.maximum(weight * t.lower, weight * t.upper) for weight, t in terms),
-        )
+        total = _weighted_sum(terms)
         return total.value, total
 
     def watch(self, params: Any) -> Any:
         return None if self.monitor is None else self.monitor(self.build(params))
+
+
+def _weighted_sum(terms: list[tuple[Array, Estimate]]) -> Estimate:
+    """It is resolved only if every term is, and reports the draws of the term that took most."""
+    # A weight of zero cancels even an infinite bound.
+    ends = [
+        weight * jnp.where(weight == 0, 0, jnp.stack([t.lower, t.upper])) for weight, t in terms
+    ]
+    verdicts = [term.is_resolved for _, term in terms if term.is_resolved is not None]
+    return unchecked_replace(
+        terms[0][1],
+        value=sum(weight * term.value for weight, term in terms),
+        stderr=sum(jnp.abs(weight) * term.stderr for weight, term in terms),
+        lower=sum(pair.min() for pair in ends),
+        upper=sum(pair.max() for pair in ends),
+        num_samples=jnp.array([term.num_samples for _, term in terms]).max(),
+        is_resolved=jnp.array(verdicts).all() if verdicts else None,
+    )
 
 
 def as_target(target: Target) -> Any:
@@ -82,10 +94,10 @@ def with_phi(channel: Channel, phi: Array) -> Channel:
     return unchecked_replace(channel, phi=phi)
 
 
-def as_projection(constraint: Any, counts_photons: bool) -> Any:
-    """One projection for `constraint`, which also keeps a Poisson Φ from going below 0."""
+def as_projection(constraint: Any, nonnegative: bool) -> Any:
+    """One projection for `constraint`, which also keeps Φ ≥ 0 if `nonnegative`."""
     project = constraints.combine(constraint)
-    if not counts_photons:
+    if not nonnegative:
         return project
     # A user's own projection may both need Φ ≥ 0 and undo it.
     bound = constraints.nonnegative()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,7 +13,7 @@ from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.inference import Estimate
 
 # Files hold these numbers, so a new status takes the next one.
-FINISHED, PAUSED, UNSTABLE, DIVERGED, SATURATED = CODES = range(5)
+FINISHED, PAUSED, UNSTABLE, DIVERGED, SATURATED, UNRESOLVED = CODES = range(6)
 # From the best to the worst.
 _STATUSES = {
     FINISHED: ("finished", "All steps were taken."),
@@ -23,7 +24,8 @@ _STATUSES = {
         "its ceiling and there was nothing to learn. If the prior was fitted to a sample, use "
         "method='leave_one_out' for the classes of a Discrete prior, a continuous prior such as "
         "GaussianMixture.fit or LogNormalMixture.fit, or bregmi.sklearn.InformationProjection. "
-        "Otherwise design with more noise or less light.",
+        "Otherwise design with more noise or less light. With method='lower_bound' it can also "
+        "mean that the result reached the most that the bound can show.",
     ),
     UNSTABLE: (
         "unstable",
@@ -32,6 +34,12 @@ _STATUSES = {
     DIVERGED: (
         "diverged",
         "The objective or its gradient stopped being finite, so the last good design was kept.",
+    ),
+    UNRESOLVED: (
+        "unresolved",
+        "The ascent stopped where sampling cannot resolve the information: the measurements pin "
+        "the signal down more finely than the draws can follow, so there are only bounds on it and "
+        "no gradient. Design with method='lower_bound', or with less light or more noise.",
     ),
 }
 DIVERGENCE = (
@@ -49,7 +57,7 @@ class History(Pytree):
     """One entry for each step, taken before its update. It indexes and plots as `objective`.
 
     Attributes:
-        objective: the step's own noisy estimate; NaN after a divergence.
+        objective: the step's own noisy estimate; NaN after a divergence, or if unresolved.
         monitor: what `monitor(channel)` returned, stacked, or None.
     """
 
@@ -75,6 +83,7 @@ class Run(Pytree):
     best: Any
     best_objective: Array
     diverged: Array
+    unresolved: Array
     spare: Any  # random rows that replace dead ones
 
 
@@ -108,7 +117,10 @@ class Design(Pytree):
 
     @property
     def status(self) -> str:
-        """ "finished", "paused", "saturated", "unstable" or "diverged"; a batch's worst."""
+        """How it ended, or the worst ending in a batch.
+
+        It is "finished", "paused", "saturated", "unstable", "diverged" or "unresolved".
+        """
         return describe(self.code)[0]
 
     @property
@@ -116,21 +128,29 @@ class Design(Pytree):
         return describe(self.code)[1]
 
     def completed(self) -> "Design":
-        """This design, for code that builds on it: an interrupt or a divergence is raised.
+        """This design, for code that builds on it. It raises if paused, diverged or unresolved.
 
-        Under `jit` nothing can be raised, so a design that diverged has a Φ of NaN.
+        Under `jit` nothing can be raised, so the channel of a design that failed is NaN.
         """
         if checks.is_traced(self.code):
-            phi = jnp.where(self.code == DIVERGED, jnp.nan, self.channel.phi)
-            return unchecked_replace(self, channel=unchecked_replace(self.channel, phi=phi))
+            failed = (self.code == DIVERGED) | (self.code == UNRESOLVED)
+
+            def marked(leaf: Array) -> Array:
+                is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+                return jnp.where(failed, jnp.nan, leaf) if is_float else leaf
+
+            return unchecked_replace(self, channel=jax.tree.map(marked, self.channel))
         if self.status == "paused":
             raise KeyboardInterrupt
         if self.status == "diverged":
             raise ValueError(DIVERGENCE)
+        if self.status == "unresolved":
+            raise ValueError(f"the design is unresolved. {self.message}")
         return self
 
     def __repr__(self) -> str:
         if checks.is_traced(self) or not isinstance(self.code, Array | np.ndarray):
             return object.__repr__(self)
-        shape, steps = self.channel.phi.shape, self.history.objective.shape[-1]
-        return f"Design(phi of shape {shape}, {self.estimate}, {self.status} after {steps} steps)"
+        phi, steps = self.channel.phi, self.history.objective.shape[-1]
+        what = "phi is a function" if callable(phi) else f"phi of shape {phi.shape}"
+        return f"Design({what}, {self.estimate}, {self.status} after {steps} steps)"

@@ -22,15 +22,15 @@ _UNEVEN = 50.0
 _SLACK = 3.0
 
 
-def feature_scales(channel: Channel, prior: Prior, counts_photons: bool) -> Array:
+def feature_scales(channel: Channel, prior: Prior) -> Array:
     """How much a unit of Φ in each column changes a measurement, relative to the largest.
 
     That is the feature's deviation. Its mean counts too for photons, since it brings shot noise.
     """
-    sources = prior, getattr(channel, "input_noise", None)
+    sources = prior, channel.input_noise
     # Outside any trace if possible, since the number of restarts depends on the result.
     with contextlib.nullcontext() if checks.is_traced(sources) else jax.core.eval_context():
-        return _scales(*sources, counts_photons)
+        return _scales(*sources, channel.nonnegative)
 
 
 def step_shares(phi: Array, scales: Array) -> Array:
@@ -51,10 +51,10 @@ def standardized(phi: Array, scales: Array) -> Array:
     return shrunk / usable_rms(shrunk) * usable_rms(phi)
 
 
-@compiled("counts_photons")
-def _scales(prior: Prior, noise: Prior | None, counts_photons: bool) -> Array:
+@compiled("is_light")
+def _scales(prior: Prior, noise: Prior | None, is_light: bool) -> Array:
     means, variances = _moments(jax.lax.stop_gradient(prior))
-    if counts_photons:
+    if is_light:
         variances += means**2
     if noise is not None:
         variances += _moments(jax.lax.stop_gradient(noise))[1]

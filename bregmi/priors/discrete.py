@@ -58,3 +58,9 @@ class Discrete(Prior):
         matrix = checks.as_array("matrix", matrix)
         checks.check_shape("matrix", matrix, (None, self.dimension))
         return unchecked_replace(self, atoms=self.atoms @ matrix.T)
+
+
+class SignedAtoms(Discrete):
+    """Draws from a prior that `is_signed`, which a channel must treat as it treats that prior."""
+
+    is_signed = True

@@ -101,6 +101,20 @@ def _check_estimate(estimate: Estimate) -> None:
     checks.require("stderr", estimate.stderr, lambda error: ~(error < 0), "not be negative")
 
 
+def _estimate(**fields: Any) -> Estimate:
+    """Older files hold `num_samples` as one integer, and no verdict."""
+    if type(count := fields.get("num_samples")) is int:
+        count = checks.as_count("num_samples", count, low=0, high=2**31 - 1)
+        fields["num_samples"] = jax.device_put(np.full(np.shape(fields["value"]), count, np.int32))
+    return _record(Estimate, _check_estimate).build(**fields)
+
+
+def _run(**fields: Any) -> Run:
+    """Older files have no `unresolved`."""
+    never = jax.device_put(np.zeros(np.shape(fields["diverged"]), bool))
+    return _record(Run).build(**{"unresolved": never} | fields)
+
+
 def _check_design(design: Design) -> None:
     checks.require("code", design.code, lambda code: np.isin(code, CODES), "be known")
     steps, runs = design.history.objective.shape, design.checkpoint.runs.diverged.shape
@@ -154,12 +168,12 @@ def kinds() -> dict[str, Kind]:
         "LowRank": _model(LowRank, "factors", 3),
         "GaussianChannel": _model(GaussianChannel, "phi", 2),
         "PoissonChannel": _model(PoissonChannel, "phi", 2),
-        "Estimate": _record(Estimate, _check_estimate),
+        "Estimate": Kind(Estimate, _estimate, False),
         "Simulation": _record(Simulation),
         "Design": _record(Design, _check_design),
         "History": _record(History),
         "Design.checkpoint": _record(Checkpoint),
-        "Design.checkpoint.runs": _record(Run),
+        "Design.checkpoint.runs": Kind(Run, _run, False),
         "Posterior": Kind(Posterior, _posterior, True, _posterior_fields),
         "BinaryDesign": _record(BinaryDesign, _check_binary),
         "LogisticLink": _model(LogisticLink, "channel.phi", 2),

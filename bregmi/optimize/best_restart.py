@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bregmi.core.numerics import compiled
+from bregmi.core.numerics import compiled, select
 from bregmi.core.pytree import unchecked_replace
 from bregmi.estimators.result import standard_error
 from bregmi.inference import Estimate
 from bregmi.optimize.ceiling import is_saturated
-from bregmi.optimize.result import DIVERGED, FINISHED, SATURATED, UNSTABLE, Run
+from bregmi.optimize.result import DIVERGED, FINISHED, SATURATED, UNRESOLVED, UNSTABLE, Run
 from bregmi.priors import Prior
 
 _LAST, _BEST, _START = _CANDIDATES = range(3)
@@ -47,28 +47,51 @@ def _choose(values: Array) -> tuple[Array, Array, Array]:
 
 
 @compiled()
-def conclude(
-    runs: Run, starts: Any, trials: Estimate, prior: Prior, weights: dict[str, Array] | None
+def choose_result(
+    runs: Run,
+    starts: Any,
+    trials: Estimate,
+    taken: Array,
+    prior: Prior,
+    weights: dict[str, Array] | None,
 ) -> tuple[Any, Estimate, Array, Array, Array]:
     """The parameters to return, their estimate, the restart, every restart's value and the code.
 
-    `trials` has a row for each trial, and a column for each restart. `weights` are those of the
-    named targets, or None if the target is a function.
+    `trials` has a row for each of the `taken` trials, and a column for each restart, whose states
+    after them are `runs`. `weights` are those of the named targets, or None for a function.
     """
     which, means, fell = jax.vmap(_choose, 1)(trials.value)
     reached = jnp.take_along_axis(means, which[:, None], 1)[:, 0]
     winner = reached.argmax()
     params = _candidate(which[winner], *jax.tree.map(lambda x: x[winner], (runs, starts)))
-    fresh = jax.tree.map(lambda rows: rows[_COMPARISONS:TRIALS, winner], trials)
-    mean = jax.tree.map(jnp.mean, fresh)
-    is_formula = (fresh.value == fresh.value[0]).all() & (mean.stderr == 0)
-    estimate = unchecked_replace(
-        mean,
-        stderr=jnp.where(is_formula, 0, standard_error(fresh.value, mean.stderr)),
-        num_samples=fresh.num_samples.sum(),
-    )
-    saturated = False if weights is None else is_saturated(means[0, _START], prior, weights)
+    estimate = _pooled(jax.tree.map(lambda rows: rows[_COMPARISONS:TRIALS, winner], trials))
+    saturated = weights is not None and is_saturated(means[0, _START], estimate, prior, weights)
     code = jnp.select(
         [runs.diverged[winner], saturated, fell[winner]], [DIVERGED, SATURATED, UNSTABLE], FINISHED
     )
-    return params, estimate, winner, reached, code
+    chosen = params, estimate, winner, reached, code
+    if trials.is_resolved is None:
+        return chosen
+    # No restart can be called the best while another's value is unknown.
+    first = runs.unresolved.argmax()
+    bounds = jax.tree.map(lambda rows: rows[taken - 1, first], trials)
+    stopped = (
+        jax.tree.map(lambda leaf: leaf[first], runs.params),
+        unchecked_replace(bounds, is_resolved=jnp.array(False)),
+        first,
+        jnp.full_like(reached, jnp.nan),
+        jnp.full_like(code, UNRESOLVED),
+    )
+    return select(runs.unresolved.any(), stopped, chosen)
+
+
+def _pooled(trials: Estimate) -> Estimate:
+    """One estimate from independent `trials`."""
+    mean = jax.tree.map(jnp.mean, trials)
+    is_formula = (trials.value == trials.value[0]).all() & (mean.stderr == 0)
+    return unchecked_replace(
+        mean,
+        stderr=jnp.where(is_formula, 0, standard_error(trials.value, mean.stderr)),
+        num_samples=jnp.asarray(trials.num_samples).sum(dtype=jnp.int32),
+        is_resolved=None if trials.is_resolved is None else trials.is_resolved.all(),
+    )
