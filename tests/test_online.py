@@ -227,7 +227,8 @@ CONFLICT = [bm.constraints.box(0, 0.1), bm.constraints.energy(9)]
         (lambda: REAL.propose(KEY, rows=3), "noise_cov must have shape"),
         (lambda: REAL.update(np.ones((2, 3)), [1j, 1]), "complex"),
         (lambda: REAL.replace(channel=COUNTER), "same kind"),
-        (lambda: bm.Experiment(COUNTER, mixture(1, 0)), "not supported"),
+        (lambda: bm.Experiment(COUNTER, bm.Discrete([1], [[1j, 0, 0]])), "not supported"),
+        (lambda: bm.Experiment(bm.PoissonChannel(jnp.square), SPECTRA), "must be a matrix"),
         (lambda: bm.simulate_online(KEY, COUNTER, SPECTRA, [1, -1, 1]), "negative"),
         (lambda: bm.simulate_online(KEY, COUNTER, SPECTRA, [1, 1]), "x must have shape"),
         (

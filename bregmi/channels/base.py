@@ -141,6 +141,27 @@ class Channel(Pytree):
         checks.check_shape("y", y, (*y.shape[:-1], len(self.phi)))
         return y
 
+    def check_possible(self, y: Array) -> None:
+        """Raise if it is plain that no signal could give the measurements `y` (m,)."""
+
+    def blank(self, rows: int, dtype: Any) -> "Channel | None":
+        """Rows of zeros that read 0, of `dtype`, with likelihood 1; None if there are no such rows.
+
+        An `Experiment` writes its rounds over them with `with_rows`, so that together they keep
+        this channel's exact rules. Otherwise it keeps each round as a channel of its own.
+        """
+        return None
+
+    def with_rows(self, start: Array, rows: "Channel") -> Self:
+        """This `blank` channel, with those `rows` and their settings from row `start` on."""
+        raise NotImplementedError
+
+    def padded(self, rows: int, dtype: Any) -> "Channel":
+        """This channel, with `blank` rows up to `rows` in all."""
+        blank = self.blank(rows, dtype)
+        assert blank is not None
+        return blank.with_rows(jnp.int32(0), self)
+
     def bregman_generator(self) -> Callable[[Array], Array]:
         raise ValueError("the Bregman generator needs a linear Poisson or Gaussian channel")
 
@@ -184,6 +205,14 @@ class Channel(Pytree):
         value = checks.as_array(name, value, like=self.phi if is_matrix else None, real=real)
         checks.check_shape(name, value, (), (len(self.phi) if is_matrix else None,))
         return value
+
+    def _with_blocks(self, start: Array, **blocks: Array) -> Self:
+        """A copy with each block written over a field, from the row `start`."""
+
+        def put(field: Array, block: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(field, block.astype(field.dtype), start, 0)
+
+        return unchecked_replace(self, **{k: put(vars(self)[k], v) for k, v in blocks.items()})
 
     def _check_rows(self, *names: str) -> None:
         """Settings for each row must suit a function Φ, whose length is known only once traced."""

@@ -14,6 +14,7 @@ from bregmi.channels.base import Channel, StandardForm
 from bregmi.core import checks, covariance
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import common_dtype, compiled
+from bregmi.core.pytree import assemble, unchecked_replace
 from bregmi.core.settings import precise
 from bregmi.noise import GaussianNoise
 from bregmi.priors import GaussianMixture
@@ -116,6 +117,22 @@ class GaussianChannel(Channel):
         y = checks.as_array("y", y, like=self.phi)  # complex wherever the prior is
         checks.check_shape("y", y, (*y.shape[:-1], len(self.phi)))
         return y
+
+    def blank(self, rows: int, dtype: Any) -> "GaussianChannel | None":
+        if not (self.is_linear and self.has_gaussian_noise):
+            return None
+        phi, zeros = np.zeros((rows, self.phi.shape[1]), self.phi.dtype), np.zeros(rows, dtype)
+        # The variance whose density at zero is 1.
+        variance = 1 / np.pi if zeros.dtype.kind == "c" else 0.5 / np.pi
+        noise = {"noise_cov": np.diag(zeros + variance), "noise_mean": zeros, "input_noise": None}
+        return assemble(GaussianChannel, phi=phi, **noise)
+
+    def with_rows(self, start: Array, rows: Any) -> Self:
+        block = rows.noise_matrix.astype(self.noise_cov.dtype)
+        noise_cov = jax.lax.dynamic_update_slice(self.noise_cov, block, (start, start))
+        noise_mean = jnp.broadcast_to(rows.noise_mean, len(rows.phi))
+        longer = self._with_blocks(start, phi=rows.phi, noise_mean=noise_mean)
+        return unchecked_replace(longer, noise_cov=noise_cov)
 
     def bregman_generator(self) -> Callable[[Array], Array]:
         if not (self.is_linear and self.has_gaussian_noise):

@@ -1,8 +1,9 @@
 """The vector Poisson channel (Wang et al., eq 1)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import xlogy
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 
 from bregmi.channels.photons import PhotonChannel
 from bregmi.core import checks
+from bregmi.core.pytree import assemble
 from bregmi.core.settings import precise
 from bregmi.noise import NoiseModel, PoissonNoise
 
@@ -54,6 +56,21 @@ class PoissonChannel(PhotonChannel):
         checks.require("y", y, lambda y: y >= 0, "hold counts, but some are negative")
         checks.require("y", y, lambda y: y == np.floor(y), "hold counts, but some are fractional")
         return y
+
+    def check_possible(self, y: Array) -> None:
+        if self.is_linear and self.has_poisson_noise and not checks.is_traced(self):
+            lit = np.any(np.asarray(self.phi), 1) | (np.asarray(self.dark_current) > 0)
+            checks.require("y", y, lambda y: lit | (y == 0), "be 0 where row and dark current are")
+
+    def blank(self, rows: int, dtype: Any) -> "PoissonChannel | None":
+        if not (self.is_linear and self.has_poisson_noise):
+            return None
+        phi = np.zeros((rows, self.phi.shape[1]), self.phi.dtype)
+        return assemble(PoissonChannel, phi=phi, dark_current=np.zeros(rows, dtype))
+
+    def with_rows(self, start: Array, rows: Any) -> Self:
+        dark_current = jnp.broadcast_to(rows.dark_current, len(rows.phi))
+        return self._with_blocks(start, phi=rows.phi, dark_current=dark_current)
 
     def bregman_generator(self) -> Callable[[Array], Array]:
         if self.is_linear and self.has_poisson_noise:

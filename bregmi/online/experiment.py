@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi import constraints
-from bregmi.channels import Channel, PoissonChannel
+from bregmi.channels import Channel, check_problem
 from bregmi.channels.base import MAX_ROWS
 from bregmi.conditioners.push import has_gaussian_output
 from bregmi.core import checks
@@ -18,12 +18,14 @@ from bregmi.core.numerics import common_dtype, common_precision, compiled
 from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.inference import Posterior, posterior
 from bregmi.inference.methods import choose_method
+from bregmi.inference.posteriors import UNRESOLVED
 from bregmi.online.gaussian import NextInformation
-from bregmi.online.log import Log, append, check_log, empty_log, used_rows
+from bregmi.online.log import Log, append, check_log, empty_log, enlarged
 from bregmi.optimize import design
 from bregmi.optimize.optimizers import Optimizer
-from bregmi.optimize.problem import as_target
+from bregmi.optimize.problem import as_target, with_phi
 from bregmi.priors import Discrete, GaussianMixture, Prior
+from bregmi.priors.discrete import SignedAtoms
 
 
 class Experiment(Pytree):
@@ -44,17 +46,16 @@ class Experiment(Pytree):
     def __init__(
         self, channel: Channel, prior: Prior, *, capacity: int = 32, log: Log | None = None
     ) -> None:
-        choose_method("conditioner", "auto", channel, prior, "signal")
-        if _input_noise(channel) is not None and not has_gaussian_output(channel, prior):
+        if isinstance(channel, Channel) and callable(channel.phi):
+            raise ValueError("an experiment chooses rows, so phi must be a matrix, not a function")
+        ready = choose_method("conditioner", "auto", channel, prior, "signal")[1]
+        if channel.input_noise is not None and not has_gaussian_output(channel, prior):
             raise ValueError("online design with input_noise needs a GaussianMixture or Discrete")
         if log is None:
             capacity = checks.as_count("capacity", capacity, high=MAX_ROWS)
-            log = empty_log(channel, common_dtype(channel, prior), capacity)
-        elif not isinstance(log, Log) or type(log.channel) is not type(channel):
-            raise ValueError("log must come from an experiment on the same kind of channel")
+            log = empty_log(ready, common_dtype(ready, prior), capacity)
         else:
-            checks.check_shape("the rows in log", log.channel.phi, (None, prior.dimension))
-            check_log(log)
+            check_log(log, ready)
         self._set(channel=channel, prior=prior, log=log)
 
     @property
@@ -102,9 +103,14 @@ class Experiment(Pytree):
             checks.as_count("num_samples", num_samples, high=2**23),
         )
         weights = target_weights(self, target)
-        key, start, prior, objective = _next_problem(checks.as_key(key), self, weights, *sizes)
+        key, start_key, belief_key = _split(checks.as_key(key))
+        phi = _random_rows(start_key, self.channel.phi, sizes[0], self.channel.nonnegative)
+        start = self.channel.replace(phi=phi)
+        measured = _past(self), self.prior, self.log.y
+        prior, objective, resolved = _next_problem(belief_key, *measured, weights, *sizes[1:])
+        checks.require_true(resolved, UNRESOLVED)
         if constraint is not None:
-            start = _off_the_corner(key, start, constraints.combine(constraint))
+            start = with_phi(start, _off_the_corner(key, phi, constraints.combine(constraint)))
         result = design(
             key,
             start,
@@ -125,22 +131,20 @@ class Experiment(Pytree):
         Args:
             phi: (rows, n) or (n,): what the instrument really used, proposed or not.
             y: one measurement for each row.
-            noise: `dark_current`, `noise_cov` or `noise_mean`, if this round had its own.
+            noise: any settings of the channel, such as `dark_current`, that this round changed.
         """
         if unknown := noise.keys() - (vars(self.channel).keys() - {"input_noise"}):
             raise ValueError(f"{min(unknown)} is not a noise setting of one round of this channel")
         phi, y = checks.as_array("phi", phi), checks.as_array("y", y)
         checks.check_shape("phi", phi, (None, self.prior.dimension), (self.prior.dimension,))
-        used = self.channel.replace(phi=jnp.atleast_2d(phi), **noise)
+        used = check_problem(self.channel.replace(phi=jnp.atleast_2d(phi), **noise), self.prior)
         checks.check_shape("y", y, (len(used.phi),), *([()] if len(used.phi) == 1 else []))
         y, log = used.as_measurements(jnp.atleast_1d(y)), self.log
         if common_dtype(used, y).kind == "c" and (
             log.y.dtype.kind != "c" or used.phi.dtype.kind == "c" != log.channel.phi.dtype.kind
         ):
             raise ValueError("this round is complex, but the experiment's channel is real")
-        if isinstance(used, PoissonChannel) and not checks.is_traced((used, y)):
-            lit = np.any(np.asarray(used.phi), 1) | (np.asarray(used.dark_current) > 0)
-            checks.require("y", y, lambda y: lit | (y == 0), "be 0 where row and dark current are")
+        used.check_possible(y)
         return unchecked_replace(self, log=append(_with_room(log, len(y)), used, y))
 
     def __repr__(self) -> str:
@@ -159,12 +163,8 @@ def target_weights(experiment: Experiment, target: Any) -> dict[str, Array]:
     return weights
 
 
-def _input_noise(channel: Channel) -> GaussianMixture | None:
-    return getattr(channel, "input_noise", None)
-
-
 def _past(experiment: Experiment) -> Any:
-    channel, noise = experiment.log.channel, _input_noise(experiment.channel)
+    channel, noise = experiment.log.channel, experiment.channel.input_noise
     return channel if noise is None else unchecked_replace(channel, input_noise=noise)
 
 
@@ -174,51 +174,62 @@ def _with_room(log: Log, rows: int) -> Log:
         checks.as_count("under jit, the number of rows in a round", rows, high=capacity)
         return log
     needed = checks.as_count("the number of rows measured", int(count) + rows, high=MAX_ROWS)
-    larger = empty_log(log.channel, log.y.dtype, min(max(2 * capacity, needed), MAX_ROWS))
-    return append(larger, *used_rows(log)) if count else larger  # type: ignore[arg-type]
-
-
-@compiled("rows", "num_atoms", "num_samples")
-def _next_problem(
-    key: Array,
-    experiment: Experiment,
-    weights: dict[str, Array],
-    rows: int,
-    num_atoms: int,
-    num_samples: int,
-) -> tuple[Array, Channel, Any, Any]:
-    """The arguments of `design` for the next round: key, start, prior and target."""
-    design_key, start_key, belief_key, draw_key = jax.random.split(key, 4)
-    start = _random_start(start_key, experiment.channel, rows)
-    past: Any
-    prior: Any
-    past, prior, y = common_precision((_past(experiment), experiment.prior, experiment.log.y))
-    if isinstance(prior, GaussianMixture) or _input_noise(past) is not None:
-        objective = NextInformation.of(belief_key, past, prior, y, weights, num_atoms, num_samples)
-        return design_key, start, prior, objective
-    if isinstance(prior, Discrete) and len(prior.weights) <= num_atoms:
-        apart = unchecked_replace(prior, labels=None, num_classes=len(prior.weights))
-        probs = posterior(belief_key, past, apart, y).class_probs
-        return design_key, start, unchecked_replace(prior, weights=probs), weights
-    atoms, labels = posterior(belief_key, past, prior, y).sample_with_labels(draw_key, num_atoms)
-    equal = jnp.full(num_atoms, 1 / num_atoms, atoms.real.dtype)
-    if isinstance(prior, Discrete) and prior.given_labels is None:
-        return design_key, start, Discrete(equal, atoms), weights
-    return design_key, start, Discrete(equal, atoms, labels, prior.num_classes), weights
-
-
-def _random_start(key: Array, channel: Channel, rows: int) -> Channel:
-    """Fresh rows each round, as a fixed start could be a stationary point of the new problem."""
-    noise = jax.random.normal(key, (rows, channel.phi.shape[1]), channel.phi.dtype)
-    noise = jnp.abs(noise) if isinstance(channel, PoissonChannel) else noise
-    gain = jnp.linalg.norm(channel.phi) / jnp.linalg.norm(noise) * (rows / len(channel.phi)) ** 0.5
-    return channel.replace(phi=gain * noise)
+    return enlarged(log, min(max(2 * capacity, needed), MAX_ROWS))
 
 
 @compiled()
-def _off_the_corner(key: Array, start: Channel, project: Any) -> Channel:
+def _split(key: Array) -> tuple[Array, Array, tuple[Array, Array]]:
+    design_key, start_key, belief_key, draw_key = jax.random.split(key, 4)
+    return design_key, start_key, (belief_key, draw_key)
+
+
+def has_gaussian_posterior(channel: Channel, prior: Prior) -> bool:
+    """Whether the next rows are designed on an exact mixture of Gaussians, instead of on atoms."""
+    is_gaussian = isinstance(prior, GaussianMixture) or channel.input_noise is not None
+    return is_gaussian and has_gaussian_output(channel, prior)
+
+
+@compiled("num_atoms", "num_samples")
+def _next_problem(
+    keys: tuple[Array, Array],
+    past: Any,
+    prior: Any,
+    y: Array,
+    weights: dict[str, Array],
+    num_atoms: int,
+    num_samples: int,
+) -> tuple[Any, Any, Array | bool]:
+    """The prior and target of `design` for the next round, and whether sampling resolved them."""
+    belief_key, draw_key = keys
+    past, prior, y = common_precision((past, prior, y))
+    if has_gaussian_posterior(past, prior):
+        objective = NextInformation.of(belief_key, past, prior, y, weights, num_atoms, num_samples)
+        return prior, objective, True
+    if isinstance(prior, Discrete) and len(prior.weights) <= num_atoms:
+        apart = unchecked_replace(prior, labels=None, num_classes=len(prior.weights))
+        probs = posterior(belief_key, past, apart, y).class_probs
+        return unchecked_replace(prior, weights=probs), weights, True
+    belief = posterior(belief_key, past, prior, y)
+    atoms, labels = belief.sample_with_labels(draw_key, num_atoms)
+    equal = jnp.full(num_atoms, 1 / num_atoms, atoms.real.dtype)
+    has_classes = not isinstance(prior, Discrete) or prior.given_labels is not None
+    classes = (labels, prior.num_classes) if has_classes else (None, None)
+    draws = (SignedAtoms if prior.is_signed else Discrete)(equal, atoms, *classes)
+    return draws, weights, belief.diagnostics.get("resolved", True)
+
+
+@compiled("rows", "nonnegative")
+def _random_rows(key: Array, phi: Array, rows: int, nonnegative: bool) -> Array:
+    """Fresh rows each round, as a fixed start could be a stationary point of the new problem."""
+    noise = jax.random.normal(key, (rows, phi.shape[1]), phi.dtype)
+    noise = jnp.abs(noise) if nonnegative else noise
+    return jnp.linalg.norm(phi) / jnp.linalg.norm(noise) * (rows / len(phi)) ** 0.5 * noise
+
+
+@compiled()
+def _off_the_corner(key: Array, phi: Array, project: Any) -> Array:
     """Entries clipped to one bound treat all signals alike, which can leave no gradient."""
-    clipped = project(start.phi)
+    clipped = project(phi)
     tied = (jnp.abs(clipped) == jnp.abs(clipped).max()).sum() > 1
     shrink = jax.random.uniform(key, clipped.shape, clipped.real.dtype, 0.5, 1)
-    return unchecked_replace(start, phi=jnp.where(tied, clipped * shrink, start.phi))
+    return jnp.where(tied, clipped * shrink, phi)

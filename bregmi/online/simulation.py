@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi import constraints
-from bregmi.channels import Channel, PoissonChannel, raise_if_nan
+from bregmi.channels import Channel, check_problem, raise_if_nan
 from bregmi.channels.base import MAX_ROWS
 from bregmi.core import checks
 from bregmi.core.derivatives import no_derivative
@@ -19,11 +19,12 @@ from bregmi.core.numerics import common_precision, compiled
 from bregmi.core.padding import with_padded_rows
 from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.inference.methods import choose_method
-from bregmi.online.experiment import Experiment, target_weights
+from bregmi.inference.posteriors import UNRESOLVED
+from bregmi.online.experiment import Experiment, has_gaussian_posterior, target_weights
 from bregmi.optimize.optimizers import Optimizer, as_optimizer, check_optimizer
-from bregmi.optimize.problem import as_projection
+from bregmi.optimize.problem import as_projection, with_phi
 from bregmi.optimize.result import DIVERGENCE
-from bregmi.priors import GaussianMixture, Prior
+from bregmi.priors import Prior
 
 
 class OnlineSimulation(Pytree):
@@ -63,17 +64,17 @@ def simulate_online(
     """
     blank = Experiment(channel, prior, capacity=1)
     rounds = checks.as_count("rounds", rounds, high=MAX_ROWS // len(channel.phi))
-    is_poisson = isinstance(channel, PoissonChannel)
+    channel = check_problem(channel, prior)
     x = checks.as_array("x", x, real=blank.log.y.dtype.kind != "c")
     checks.check_shape("x", x, (*x.shape[:-1], prior.dimension))
-    if is_poisson:
-        checks.check_nonnegative("x on a Poisson channel", x)
+    if channel.nonnegative and not prior.is_signed:
+        checks.check_nonnegative("x on a channel of light", x)
     if constraint is None:
         rule = "not be all zero, as its energy is kept"
         checks.require("phi", channel.phi, lambda phi: phi.any(), rule)
     else:
         # Inside the compiled loop a conflict could not be reported.
-        met = _is_feasible(as_projection(constraint, is_poisson), channel.phi)
+        met = _is_feasible(as_projection(constraint, channel.nonnegative), channel.phi)
         checks.require("constraint", met, lambda met: met, "be feasible, but its parts conflict")
         constraint = constraints.combine(constraint)
     optimizer = as_optimizer(optimizer)
@@ -89,10 +90,11 @@ def simulate_online(
     weights = target_weights(blank, target)
     key = checks.as_key(key)
 
-    def of_signals(x: Array) -> OnlineSimulation:
+    def of_signals(x: Array) -> tuple[OnlineSimulation, Array]:
         return _simulate(key, channel, prior, x, weights, constraint, optimizer, rounds, options)
 
-    result = with_padded_rows(of_signals, x)
+    result, resolved = with_padded_rows(of_signals, x)
+    checks.require_true(resolved, UNRESOLVED)
     if (phi := checks.concrete(result.phi)) is not None and np.isnan(phi).any():
         # Rows are also NaN in the rounds after a measurement that was.
         designed = ~np.isnan(phi).any(-1)
@@ -118,29 +120,33 @@ def _simulate(
     optimizer: Optimizer,
     rounds: int,
     options: tuple[tuple[str, int], ...],
-) -> OnlineSimulation:
+) -> tuple[OnlineSimulation, Array]:
+    """The experiments, and whether sampling resolved every posterior of each."""
     sizes = dict(options)
     blank = Experiment(channel, prior, capacity=rounds * len(channel.phi))
     nuisance_key, key = jax.random.split(key)
-    if (source := getattr(channel, "input_noise", None)) is not None:
+    if (source := channel.input_noise) is not None:
         source = source.circular() if jnp.iscomplexobj(blank.log.y) else source
         signals += source.sample(nuisance_key, len(signals))[0]
         channel = unchecked_replace(channel, input_noise=None)
 
-    def run(case: tuple[Array, Array]) -> OnlineSimulation:
-        def one_round(log: Any, key: Array) -> tuple[Any, tuple[Array, Array]]:
+    def run(case: tuple[Array, Array]) -> tuple[OnlineSimulation, Array]:
+        def one_round(log: Any, key: Array) -> tuple[Any, tuple[Array, Array, Array]]:
             design_key, noise_key, belief_key = jax.random.split(key, 3)
             experiment = unchecked_replace(blank, log=log)
             phi = experiment.propose(
                 design_key, target=target, constraint=constraint, optimizer=optimizer, **sizes
             )
-            y = unchecked_replace(channel, phi=phi).measure(noise_key, case[1][None])[0]
+            y = with_phi(channel, phi).measure(noise_key, case[1][None], prior.is_signed)[0]
             experiment = experiment.update(phi, y)
             belief = experiment.posterior(belief_key)
-            return experiment.log, (belief.mean, belief.class_probs)
+            # A NaN measurement has a cause of its own.
+            resolved = belief.diagnostics.get("resolved", True) | jnp.isnan(experiment.log.y).any()
+            return experiment.log, (belief.mean, belief.class_probs, resolved)
 
-        log, beliefs = jax.lax.scan(one_round, blank.log, jax.random.split(case[0], rounds))
-        return OnlineSimulation(log.channel.phi, log.y, *beliefs)
+        keys = jax.random.split(case[0], rounds)
+        log, (means, probs, resolved) = jax.lax.scan(one_round, blank.log, keys)
+        return OnlineSimulation(log.channel.phi, log.y, means, probs), resolved.all()
 
     width = _numbers_held(blank, sizes)
     return map_rows(run, (jax.random.split(key, len(signals)), signals), width, None)
@@ -152,8 +158,8 @@ def _numbers_held(blank: Experiment, sizes: dict[str, int]) -> int:
     (rows, n), capacity = blank.channel.phi.shape, len(blank.log.y)
     method = choose_method("conditioner", "auto", past, prior, "signal")[0]
     conditioning = method.conditioner(past, prior, "signal").width
-    noise = getattr(blank.channel, "input_noise", None)
-    if isinstance(prior, GaussianMixture) or noise is not None:
+    noise = blank.channel.input_noise
+    if has_gaussian_posterior(blank.channel, prior):
         pairs = len(prior.weights) * (1 if noise is None else len(noise.weights))
         designing = pairs * (capacity * (capacity + n) + sizes["num_samples"] * rows)
     else:
