@@ -177,3 +177,9 @@ def test_experiments_keep_their_answers(name):
     assert_allclose(belief.log_evidence, then["log_evidence"], rtol=1e-4)
     later = experiment.update(np.eye(2, 4), [1, 2])
     assert_allclose(later.posterior(KEY).mean, then["later_mean"], atol=1e-4)
+
+
+def test_estimates_without_a_verdict_are_judged_by_their_bounds():
+    estimate = bm.load(FOLDER / "designs.bregmi")["default"]["paused"].estimate
+    assert estimate.is_resolved is None and estimate.resolved
+    assert estimate.num_samples.shape == () and estimate.num_samples == 16 * 512

@@ -19,11 +19,13 @@ import bregmi as bm
 from bregmi.core.atomic import atomic_write
 from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.storage import archive
-from bregmi.storage.kinds import kinds
+from bregmi.storage.kinds import name_of
 
 KEY = jax.random.key(0)
 ATOMS = bm.Discrete([0.25, 0.75], [[1, 2, 3], [3, 1, 1]], [1, 0], num_classes=3)
 COUNTER = bm.PoissonChannel([[2, 1, 1], [1, 2, 1]], 0.1)
+CAMERA = bm.CameraChannel([[2, 1, 1], [1, 2, 1]], 0.1, read_noise=[1, 2], gain=2, full_well=90)
+SKEWED = bm.LogNormalMixture([1], [[0, 1, 2]], [0.5])
 LOW_RANK = bm.GaussianMixture([1], [[0, 1, 2]], bm.LowRank(np.ones((1, 3, 1)), 0.5))
 
 
@@ -62,13 +64,15 @@ def npy(array):
     [
         ATOMS,
         COUNTER,
+        CAMERA,
+        SKEWED.map([[1, 0, 2]]),
         bm.GaussianMixture([0.5, 0.5], [[0, 1], [1, 0]], [np.eye(2), np.ones((2, 2))]),
         bm.GaussianChannel([[1j, 0, 2]], [[0.5]], 1.0, input_noise=LOW_RANK),
         bm.Experiment(COUNTER, ATOMS, capacity=3).update([1, 0, 1], 4),
         bm.Experiment(bm.GaussianChannel([[1, 0, 0]], 1, 0, LOW_RANK), ATOMS).update([1, 0, 1], 4),
         [bm.constraints.box(0, np.inf), bm.constraints.energy(2), bm.constraints.photon_budget()],
         {"key": KEY, "old": jax.random.PRNGKey(1), "names": np.array(["é", "b"], object)},
-        jax.tree.map(lambda x: jnp.stack([x, x]), (ATOMS, COUNTER, LOW_RANK)),
+        jax.tree.map(lambda x: jnp.stack([x, x]), (ATOMS, COUNTER, LOW_RANK, CAMERA)),
     ],
     ids=lambda obj: type(obj).__name__,
 )
@@ -117,9 +121,31 @@ def test_a_loaded_posterior_still_samples(path):
     np.testing.assert_array_equal(bm.load(path).sample(KEY, 9), belief.sample(KEY, 9))
 
 
+@pytest.mark.slow
+def test_a_camera_is_saved_inside_results(path):
+    experiment = bm.Experiment(CAMERA, ATOMS, capacity=3).update(CAMERA.phi, [9.5, 14.1])
+    experiment = experiment.update([1, 0, 0], 2.2, read_noise=0.5)
+    belief = experiment.posterior(KEY)
+    results = experiment, belief, bm.design(KEY, CAMERA, ATOMS, steps=1, num_samples=32)
+    bm.save(path, results)
+    assert_same(loaded := bm.load(path), results)
+    np.testing.assert_array_equal(loaded[0].posterior(KEY).mean, belief.mean)
+
+
+def test_a_class_of_ones_own_must_be_defined_and_cannot_take_over_a_name(path):
+    class Own(bm.PoissonChannel):
+        saved_as = "PoissonChannel"
+
+    bm.save(path, [Own([[1]]), COUNTER])
+    assert list(map(type, bm.load(path))) == [Own, bm.PoissonChannel]
+    rewrite(path, "bregmi.json", lambda old: old.replace(b"user:Poisson", b"user:Lost"))
+    with pytest.raises(ValueError, match="'LostChannel'; import its module"):
+        bm.load(path)
+
+
 def test_every_public_class_is_saved_or_knowingly_refused():
     public = {v for v in vars(bm).values() if isinstance(v, type) and issubclass(v, Pytree)}
-    unsaved = {cls.__name__ for cls in public - {kind.cls for kind in kinds().values()}}
+    unsaved = {cls.__name__ for cls in public if name_of(cls) is None}
     assert unsaved <= {"Channel", "Prior", "Mixture"}
 
 
@@ -183,8 +209,12 @@ CYCLE.append(CYCLE)
         (jnp.ones(2, jnp.bfloat16), "bfloat16"),
         (unchecked_replace(COUNTER, phi=-COUNTER.phi), "negative"),
         (CYCLE, "nested"),
+        (bm.PoissonChannel(jnp.square), "obj.phi is a function.*no code"),
+        (bm.LikelihoodChannel([[1]], lambda means: Gamma(means)), "obj.likelihood is a function"),
+        (SKEWED.map(jnp.sqrt), "obj.mapping is a function"),
+        (type("Own", (bm.PoissonChannel,), {})([[1]]), "type Own.*sets saved_as"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_what_would_not_open_whole_is_not_saved(path, obj, message):
     with pytest.raises(ValueError, match=message):

@@ -10,12 +10,12 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
-from bregmi.core.functions import TracedFunction
+from bregmi.core.functions import apply_map, traced_map
 from bregmi.core.numerics import common_dtype, compiled
 from bregmi.core.padding import with_padded_rows
 from bregmi.core.pytree import Pytree, as_argument, static, unchecked_replace
 from bregmi.core.sampling import uniforms
-from bregmi.core.settings import precise
+from bregmi.core.saved_classes import register
 from bregmi.noise import LikelihoodNoise, NoiseModel
 from bregmi.priors import Prior
 
@@ -55,7 +55,8 @@ class Channel(Pytree):
     """m noisy measurements of a signal with n features.
 
     A subclass declares its arrays as annotated fields and defines `likelihood`. It may also
-    override `means`, and set `nonnegative`.
+    override `means`, set `nonnegative`, and set `saved_as` to a name, under which files then hold
+    its fields.
 
     Attributes:
         phi: the measurement matrix Φ, (m, n), or a function from one signal to its m values.
@@ -79,14 +80,11 @@ class Channel(Pytree):
         # Inherit the constructor, where a dataclass would get one that checks nothing.
         cls.__init__ = cls.__init__  # type: ignore[method-assign]
         super().__init_subclass__()
+        register(cls)
 
-    @precise
     def apply(self, x: Array) -> Array:
         """Φx, (..., m), for signals `x` (..., n)."""
-        if not callable(self.phi):
-            return x @ self.phi.T
-        values = jax.vmap(self.phi)(x.reshape(-1, x.shape[-1]))
-        return values.reshape(*x.shape[:-1], -1).astype(jnp.result_type(values, x))
+        return apply_map(self.phi, x)
 
     def means(self, x: Array) -> Array:
         """What the likelihood depends on, (..., m), for signals `x` (..., n)."""
@@ -177,14 +175,7 @@ class Channel(Pytree):
         """This channel with its functions traced for signals of `n` features."""
         if not callable(self.phi):
             return self
-        x = jax.ShapeDtypeStruct((n,), dtype)
-        try:
-            phi = TracedFunction.of(self.phi, n, dtype)
-        except (TypeError, IndexError) as error:
-            raise ValueError(f"phi must be a JAX function of {n} features: {error}") from error
-        value = jax.eval_shape(lambda x: phi(x), x)
-        if getattr(value, "ndim", None) != 1 or value.dtype.kind == "c" or x.dtype.kind == "c":
-            raise ValueError(f"phi must take a real signal to a real vector, but gives {value}")
+        phi = traced_map("phi", self.phi, n, dtype)
         checks.as_count("the number of rows of phi", len(phi), high=MAX_ROWS)
         return unchecked_replace(self, phi=phi)
 

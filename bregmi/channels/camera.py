@@ -33,6 +33,7 @@ class CameraChannel(PhotonChannel):
     offset: Array
     full_well: Array | None
 
+    saved_as = "CameraChannel"
     _ROW_SETTINGS = ("dark_current", "read_noise", "gain", "offset", "full_well")  # type: ignore[assignment]
 
     def __init__(

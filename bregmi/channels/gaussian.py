@@ -34,6 +34,8 @@ class GaussianChannel(Channel):
     noise_mean: Array
     input_noise: GaussianMixture | None
 
+    saved_as = "GaussianChannel"
+
     def __init__(
         self,
         phi: ArrayLike | Callable[[Array], Array],

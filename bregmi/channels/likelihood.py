@@ -26,6 +26,8 @@ class LikelihoodChannel(Channel):
 
     likelihood: Callable[[Array], Any]  # type: ignore[assignment]
 
+    saved_as = "LikelihoodChannel"  # so that saving names the function as what it cannot hold
+
     def __init__(
         self, phi: ArrayLike | Callable[[Array], Array], likelihood: Callable[[Array], Any]
     ) -> None:

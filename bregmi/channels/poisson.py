@@ -27,6 +27,8 @@ class PoissonChannel(PhotonChannel):
         dark_current: λ, the mean count with no signal: a scalar or (m,), not negative.
     """
 
+    saved_as = "PoissonChannel"
+
     def __init__(
         self,
         phi: ArrayLike | Callable[[Array], Array],

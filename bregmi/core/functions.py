@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from bregmi.core.fingerprint import Fingerprint
 from bregmi.core.pytree import Pytree, static
+from bregmi.core.settings import precise
 
 
 class _Trace:
@@ -73,3 +74,25 @@ class TracedFunction(Pytree):
 
     def __len__(self) -> int:
         return self.shape[0]
+
+
+def traced_map(name: str, function: Callable[[Array], Any], n: int, dtype: Any) -> TracedFunction:
+    """`function`, which must take one real signal of `n` features to a real vector."""
+    x = jax.ShapeDtypeStruct((n,), dtype)
+    try:
+        traced = TracedFunction.of(function, n, dtype)
+    except (TypeError, IndexError) as error:
+        raise ValueError(f"{name} must be a JAX function of {n} features: {error}") from error
+    value = jax.eval_shape(lambda x: traced(x), x)
+    if getattr(value, "ndim", None) != 1 or value.dtype.kind == "c" or x.dtype.kind == "c":
+        raise ValueError(f"{name} must take a real signal to a real vector, but gives {value}")
+    return traced
+
+
+@precise
+def apply_map(mapping: Any, x: Array) -> Array:
+    """A matrix, or a function of one signal, applied to the signals `x` (..., n)."""
+    if not callable(mapping):
+        return x @ mapping.T
+    values = jax.vmap(mapping)(x.reshape(-1, x.shape[-1]))
+    return values.reshape(*x.shape[:-1], -1).astype(jnp.result_type(values, x))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from bregmi.core import checks
 from bregmi.core.draws import map_rows
@@ -15,6 +16,7 @@ from bregmi.core.numerics import common_dtype, compiled
 from bregmi.core.padding import with_padded_count
 from bregmi.core.pytree import Pytree, static, unchecked_replace
 from bregmi.core.sampling import categorical_quantile, normals, uniforms
+from bregmi.core.saved_classes import register
 
 MAX_CLASSES = 2**20
 
@@ -23,7 +25,8 @@ class Prior(Pytree):
     """A mixture over signals X with n features.
 
     A subclass declares its arrays as annotated fields and defines `dimension`, and then either
-    `latent_dimension` and `transform`, or only `sample_components`.
+    `latent_dimension` and `transform`, or only `sample_components`. It may define
+    `as_numpyro`, and set `saved_as` to a name, under which files then hold its fields.
 
     Attributes:
         weights: (K,) probabilities of the components.
@@ -49,6 +52,7 @@ class Prior(Pytree):
         # Inherit the constructor, where a dataclass would get one that checks nothing.
         cls.__init__ = cls.__init__  # type: ignore[method-assign]
         super().__init_subclass__()
+        register(cls)
 
     @property
     def dimension(self) -> int:
@@ -106,6 +110,19 @@ class Prior(Pytree):
     def as_gaussians(self) -> Any:
         """The same law as a `GaussianMixture`, or None."""
         return None
+
+    def as_numpyro(self) -> Any:
+        """The law of X as a numpyro distribution, for `to_numpyro`."""
+        raise ValueError(f"a {type(self).__name__} has no numpyro form")
+
+    def map(self, matrix: ArrayLike | Callable[[Array], Array]) -> "Prior":
+        """The prior of HX for a `matrix` H with n columns, or of f(X) for a function of one signal.
+
+        It keeps the classes, and is differentiable in H and in any array that f reads.
+        """
+        from bregmi.priors.mapped import MappedPrior
+
+        return MappedPrior(self.weights, self.given_labels, self.num_classes, self, matrix)
 
     def held(self, hold: Callable[[Any], Any]) -> Self:
         """A copy with `hold` applied to the parameters that draws are not differentiable in."""

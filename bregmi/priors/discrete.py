@@ -1,5 +1,6 @@
 """Finitely many signals: a constellation, a library of spectra or a batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bregmi.core import checks
+from bregmi.core.functions import apply_map
 from bregmi.core.pytree import unchecked_replace
 from bregmi.core.settings import precise
 from bregmi.priors.base import Prior
+from bregmi.priors.mapped import as_mapping
 from bregmi.priors.tables import class_indices
 
 
@@ -24,6 +27,8 @@ class Discrete(Prior):
     """
 
     atoms: Array
+
+    saved_as = "Discrete"
 
     def __init__(
         self,
@@ -53,11 +58,16 @@ class Discrete(Prior):
         return self.atoms[components]
 
     @precise
-    def map(self, matrix: ArrayLike) -> "Discrete":
-        """The prior of HX, for a matrix H with n columns."""
-        matrix = checks.as_array("matrix", matrix)
-        checks.check_shape("matrix", matrix, (None, self.dimension))
-        return unchecked_replace(self, atoms=self.atoms @ matrix.T)
+    def map(self, matrix: ArrayLike | Callable[[Array], Array]) -> "Discrete":
+        return unchecked_replace(self, atoms=apply_map(as_mapping(matrix, self), self.atoms))
+
+    def as_numpyro(self) -> Any:
+        import numpyro.distributions as dist
+
+        from bregmi.priors.supports import Refusal, SupportedMixture, mixing
+
+        points = dist.Delta(self.atoms, event_dim=1)
+        return SupportedMixture(mixing(self.weights), points, Refusal("atoms have no density"))
 
 
 class SignedAtoms(Discrete):

@@ -1,9 +1,11 @@
 """Mixtures of Gaussians."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
@@ -11,13 +13,20 @@ from jax.typing import ArrayLike
 from bregmi.core import checks, covariance
 from bregmi.core.covariance import Covariances, LowRank
 from bregmi.core.factor import factorize
+from bregmi.core.functions import apply_map
 from bregmi.core.numerics import common_dtype, symmetric
 from bregmi.core.pytree import unchecked_replace
 from bregmi.core.settings import precise
 from bregmi.core.tiling import apply_own
 from bregmi.priors.base import Prior
 from bregmi.priors.fitting import fit_gaussians
+from bregmi.priors.mapped import as_mapping
 from bregmi.priors.tables import as_table
+
+_SINGULAR = (
+    "covs must not be singular, as numpyro's normals need a density in every direction; add a "
+    "small variance to their diagonals, or draw with prior.sample"
+)
 
 
 class GaussianMixture(Prior):
@@ -34,6 +43,7 @@ class GaussianMixture(Prior):
     means: Array
     covs: Covariances
 
+    saved_as = "GaussianMixture"
     is_signed = True
 
     def __init__(
@@ -111,6 +121,33 @@ class GaussianMixture(Prior):
     def as_gaussians(self) -> "GaussianMixture":
         return self
 
+    def as_numpyro(self) -> Any:
+        from numpyro.distributions.constraints import real_vector
+
+        from bregmi.priors.supports import SupportedMixture, mixing
+
+        return SupportedMixture(mixing(self.weights), self.numpyro_components(), real_vector)
+
+    def numpyro_components(self) -> Any:
+        """The K normals, as one batched distribution."""
+        import numpyro.distributions as dist
+
+        covs, n = self.covs, self.dimension
+        if isinstance(covs, covariance.LowRank):
+            diagonal = covariance.own_variances(covs, n)
+            known = checks.concrete(diagonal)
+            if known is None or known.all():
+                return dist.LowRankMultivariateNormal(self.means, covs.factors, diagonal)
+            # numpyro's low-rank normal divides by the diagonal. Factors may still fill its zeros.
+            if (known == 0).sum(1).max() > covs.factors.shape[-1]:
+                raise ValueError(_SINGULAR)
+            covs = covariance.dense(covs, n)
+        if _is_singular(covs):
+            raise ValueError(_SINGULAR)
+        if covs.ndim == 3:
+            return dist.MultivariateNormal(self.means, covs)
+        return dist.Normal(self.means, jnp.sqrt(covariance.variances(covs, n))).to_event(1)
+
     @property
     def _is_full(self) -> bool:
         return not isinstance(self.covs, LowRank) and self.covs.ndim == 3
@@ -132,12 +169,13 @@ class GaussianMixture(Prior):
         return self.means[components] + deviations[components] * normals[:, :n] + shared
 
     @precise
-    def map(self, matrix: ArrayLike) -> "GaussianMixture":
-        """The prior of HX, for a matrix H with n columns."""
-        matrix = checks.as_array("matrix", matrix)
-        checks.check_shape("matrix", matrix, (None, self.dimension))
+    def map(self, matrix: ArrayLike | Callable[[Array], Array]) -> Any:
+        """Under a matrix it is a `GaussianMixture` again."""
+        if callable(matrix):
+            return super().map(matrix)
+        matrix = as_mapping(matrix, self)
         covs = covariance.push(self.covs, matrix)
-        return unchecked_replace(self, means=self.means @ matrix.T, covs=covs)
+        return unchecked_replace(self, means=apply_map(matrix, self.means), covs=covs)
 
     @precise
     def circular(self) -> "GaussianMixture":
@@ -153,3 +191,16 @@ def _affine(means: Array, factors: Array, deviations: Array, normals: Array) -> 
     if normals.shape[1] == n + rank:
         means += deviations * normals[:, rank:]
     return means
+
+
+def _is_singular(covs: Array) -> bool:
+    """Whether concrete variances or full matrices are singular to rounding, in any units."""
+    values = checks.concrete(covs)
+    if values is None:
+        return False
+    variances = np.diagonal(values, axis1=1, axis2=2) if values.ndim == 3 else values
+    if values.ndim < 3 or not variances.all():
+        return not variances.all()
+    scale = np.sqrt(variances.astype(float))
+    least = np.linalg.eigvalsh(values / scale[:, None] / scale[..., None]).min()
+    return bool(least < 4 * np.finfo(values.dtype).eps * values.shape[-1] ** 0.5)

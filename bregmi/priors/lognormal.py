@@ -28,6 +28,8 @@ class LogNormalMixture(Prior):
     means: Array
     covs: Covariances
 
+    saved_as = "LogNormalMixture"
+
     def __init__(
         self,
         weights: ArrayLike,
@@ -88,6 +90,15 @@ class LogNormalMixture(Prior):
 
     def sample_components(self, key: Array, components: Array) -> Array:
         return jnp.exp(self.logarithm.sample_components(key, components))
+
+    def as_numpyro(self) -> Any:
+        import numpyro.distributions as dist
+
+        from bregmi.priors.supports import POSITIVE_VECTOR, SupportedMixture, mixing
+
+        logs = self.logarithm.numpyro_components()
+        components = dist.TransformedDistribution(logs, dist.transforms.ExpTransform())
+        return SupportedMixture(mixing(self.weights), components, POSITIVE_VECTOR)
 
 
 def _exponential(logs: Partial, normals: Array) -> Array:

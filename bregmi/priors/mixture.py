@@ -115,6 +115,19 @@ class Mixture(Prior):
             GaussianMixture, **fields, means=jnp.concatenate(means), covs=jnp.concatenate(covs)
         )
 
+    def as_numpyro(self) -> Any:
+        from numpyro.distributions import MixtureGeneral
+
+        from bregmi.priors.supports import Component, SupportedMixture, joint_support, mixing
+
+        n = self.dimension
+        support = joint_support(self._laws, n)
+        if isinstance(self.distributions, tuple):
+            components = [Component(law, (), n) for law in self._laws]
+            return MixtureGeneral(mixing(self.weights), components, support=support)
+        batched = Component(self.distributions, self.weights.shape, n)
+        return SupportedMixture(mixing(self.weights), batched, support)
+
     def held(self, hold: Callable[[Any], Any]) -> Self:
         laws = tuple(
             law if law.has_rsample or normal_form(law) else hold(law) for law in self._laws

@@ -13,6 +13,8 @@ from scipy.sparse.csgraph import connected_components
 
 from bregmi.core import checks
 
+POSITIVE_VECTOR = constraints.independent(constraints.positive, 1)
+
 
 class Refusal(Constraint):
     """The support of a law that gives draws, but that a sampler such as NUTS cannot explore."""
@@ -52,6 +54,10 @@ class SupportedMixture(dist.MixtureSameFamily):
     @constraints.dependent_property(is_discrete=False, event_dim=1)
     def support(self) -> Constraint:
         return self._support
+
+
+def mixing(weights: Array) -> dist.Distribution:
+    return dist.Categorical(weights / weights.sum())
 
 
 class Component(dist.Distribution):

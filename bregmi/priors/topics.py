@@ -29,6 +29,8 @@ class GammaTopics(Prior):
     shape: Array
     rate: Array
 
+    saved_as = "GammaTopics"
+
     def __init__(
         self,
         weights: ArrayLike,
@@ -89,6 +91,17 @@ class GammaTopics(Prior):
     def is_valid(self) -> Array:
         positive = (self.shape > 0).all() & (self.rate > 0).all() & (self.profiles >= 0).all()
         return super().is_valid() & positive
+
+    def as_numpyro(self) -> Any:
+        import numpyro.distributions as dist
+
+        from bregmi.priors.ray import Ray
+        from bregmi.priors.supports import POSITIVE_VECTOR, Refusal, SupportedMixture, mixing
+
+        rays = Ray(dist.Gamma(self.shape, self.rate).expand(self.weights.shape), self.profiles)
+        refusal = Refusal("topics lie on rays, which have no density among several features")
+        support = POSITIVE_VECTOR if self.dimension == 1 else refusal
+        return SupportedMixture(mixing(self.weights), rays, support)
 
 
 def _decode(table: Array, profiles: Array, normals: Array) -> Array:

@@ -9,8 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from bregmi.channels import Channel
+from bregmi.core.functions import TracedFunction
+from bregmi.core.pytree import UserFunction
+from bregmi.priors import Prior
 from bregmi.storage.archive import ARRAY_KINDS
-from bregmi.storage.kinds import kinds
+from bregmi.storage.kinds import kind_named, name_of
 
 MAX_DEPTH = 64
 _PLAIN = (type(None), bool, int, float, str)
@@ -50,12 +54,21 @@ def encode(value: Any, arrays: list[np.ndarray], where: str = "obj", depth: int 
         return ["objects", child(list(value), "")]
     if cls in (np.ndarray, np.memmap):
         return ["numpy", keep(value)]
-    for name, kind in kinds().items():
-        if kind.cls is cls:
-            return [name, {key: child(item, f".{key}") for key, item in kind.fields(value).items()}]
-    raise ValueError(
-        f"{where} is of type {cls.__name__}, which files cannot hold, as they hold no code. "
-        "Save its arrays in a dict, and build it again after loading"
+    if (name := name_of(cls)) is not None:
+        fields = kind_named(name).fields(value)
+        return [name, {key: child(item, f".{key}") for key, item in fields.items()}]
+    raise ValueError(_refusal(value, where))
+
+
+def _refusal(value: Any, where: str) -> str:
+    what, advice = f"is of type {type(value).__name__}", ""
+    if isinstance(value, UserFunction | TracedFunction | jax.tree_util.Partial):
+        what = "is a function"
+    elif isinstance(value, Channel | Prior):
+        advice = ". A channel or prior of your own can be saved once its class sets saved_as"
+    return (
+        f"{where} {what}, which files cannot hold, as they hold no code. "
+        f"Save its arrays in a dict, and build it again after loading{advice}"
     )
 
 
@@ -112,9 +125,7 @@ class Decoder:
         raise ValueError("its content is malformed")
 
     def _build(self, name: str, fields: dict[str, Any], depth: int, in_model: bool) -> Any:
-        if name not in kinds():
-            raise ValueError(f"it holds a {name[:80]!r}, unknown to this release; upgrade bregmi")
-        kind = kinds()[name]
+        kind = kind_named(name)
         in_model |= kind.is_model
         values = {key: self._decode(item, depth + 1, in_model) for key, item in fields.items()}
         try:

@@ -1,4 +1,4 @@
-"""The classes that files can hold.
+"""The classes that files can hold. Channels and priors add themselves, by `saved_as`.
 
 A kind's name and its fields' names are part of the format. If a class or field is renamed or
 dropped, its entry here must go on accepting the old names; a new field needs a default.
@@ -17,16 +17,18 @@ import numpy as np
 
 from bregmi import constraints
 from bregmi.binary import BinaryDesign, LogisticLink, Micromirrors
-from bregmi.channels import GaussianChannel, PoissonChannel, Simulation
+from bregmi.channels import Channel, Simulation
 from bregmi.core import checks
 from bregmi.core.covariance import LowRank
+from bregmi.core.saved_classes import OUTSIDE, SAVED_CLASSES, name_in_files
 from bregmi.inference import Estimate
 from bregmi.inference.methods import choose_method
 from bregmi.inference.posteriors import Posterior, _Query
 from bregmi.online import Experiment, OnlineSimulation
 from bregmi.online.log import Log
+from bregmi.online.rounds import Rounds, Stack
 from bregmi.optimize.result import CODES, Checkpoint, Design, History, Run
-from bregmi.priors import Discrete, GammaTopics, GaussianMixture, LogNormalMixture
+from bregmi.priors import Prior
 
 MAX_BATCH = 2**14
 
@@ -132,6 +134,12 @@ def _check_binary(design: BinaryDesign) -> None:
         checks.check_nonnegative("times", design.times)
 
 
+def _check_stack(stack: Stack) -> None:
+    checks.check_shape("starts", stack.starts, stack.channels.phi.shape[:-2])
+    if stack.starts.dtype.kind != "i" or not stack.starts.ndim:
+        raise ValueError("starts must be a vector of integers")
+
+
 def _posterior_fields(belief: Posterior) -> dict[str, Any]:
     """Its method is kept by name, and its devices are not kept."""
     fields = _own_fields(belief)
@@ -158,16 +166,32 @@ def _constraint(make: Callable[..., Any], *example: float) -> Kind:
     return Kind(type(make(*example)), make, True)
 
 
+def _channel_or_prior(cls: type) -> Kind:
+    return _model(cls, "phi", 2) if issubclass(cls, Channel) else _model(cls, "weights", 1)
+
+
+def kind_named(name: str) -> Kind:
+    if name in SAVED_CLASSES:
+        return _channel_or_prior(SAVED_CLASSES[name])
+    if name in _other_kinds():
+        return _other_kinds()[name]
+    if name.startswith(OUTSIDE):
+        own = name.removeprefix(OUTSIDE)[:80]
+        raise ValueError(f"it holds a class with saved_as = {own!r}; import its module first")
+    raise ValueError(f"it holds a {name[:80]!r}, unknown to this release; upgrade bregmi")
+
+
+def name_of(cls: type) -> str | None:
+    """Its name in files, or None if they cannot hold it."""
+    if issubclass(cls, Channel | Prior) and (name := name_in_files(cls)) is not None:
+        return name
+    return next((name for name, kind in _other_kinds().items() if kind.cls is cls), None)
+
+
 @functools.cache  # and lazy, as making a constraint starts JAX's backend
-def kinds() -> dict[str, Kind]:
+def _other_kinds() -> dict[str, Kind]:
     return {
-        "Discrete": _model(Discrete, "weights", 1),
-        "GaussianMixture": _model(GaussianMixture, "weights", 1),
-        "LogNormalMixture": _model(LogNormalMixture, "weights", 1),
-        "GammaTopics": _model(GammaTopics, "weights", 1),
         "LowRank": _model(LowRank, "factors", 3),
-        "GaussianChannel": _model(GaussianChannel, "phi", 2),
-        "PoissonChannel": _model(PoissonChannel, "phi", 2),
         "Estimate": Kind(Estimate, _estimate, False),
         "Simulation": _record(Simulation),
         "Design": _record(Design, _check_design),
@@ -180,6 +204,8 @@ def kinds() -> dict[str, Kind]:
         "Micromirrors": _model(Micromirrors, "exposure", 0),
         "Experiment": _model(Experiment, "channel.phi", 2),
         "Experiment.log": _record(Log),
+        "Experiment.rounds": _model(Rounds, "phi", 2),
+        "Experiment.rounds.stack": _record(Stack, _check_stack),
         "OnlineSimulation": _record(OnlineSimulation),
         "constraints.box": _constraint(constraints.box, 0, 1),
         "constraints.combine": Kind(
