@@ -52,7 +52,10 @@ def rows(
         labels: a name for each row.
     """
     channel = getattr(phi, "channel", phi)
-    phi = _numbers("phi", channel.phi if isinstance(channel, Channel) else phi, (None, None))
+    phi = channel.phi if isinstance(channel, Channel) else phi
+    if callable(phi):
+        raise ValueError("phi must be a matrix to have rows to draw, but it is a function")
+    phi = _numbers("phi", phi, (None, None))
     checks.require("phi", phi, np.isfinite, "be finite")
     m, n = phi.shape
     checks.as_count("the number of rows to draw", m, high=MAX_PANELS)

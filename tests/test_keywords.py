@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from bregmi.optimize.groups import WordModel, surrogate
 from bregmi.sklearn import KeywordGroups
-from bregmi.sklearn.group_classifier import information_bound
+from bregmi.sklearn.held_out import information_bound
 
 both_kinds = pytest.mark.parametrize("disjoint", [False, True])
 

@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 
-from bregmi.channels import PoissonChannel
 from bregmi.cli.output import all_or_none, as_csv, check_outputs, feature_header
 from bregmi.cli.tables import Table, note, read_table
 from bregmi.sklearn.projection import InformationProjection
@@ -60,6 +59,6 @@ def _measurements(
         raise ValueError(
             f"{options.data} has {found} columns of numbers, not the design's {wanted}"
         )
-    if isinstance(sensor.channel_, PoissonChannel):
+    if sensor.channel_.has_poisson_noise:
         sensor.channel_.as_measurements(table.X)  # recorded counts must be whole
     return table.X

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import clone
 
 from bregmi.inference import estimate
+from bregmi.sklearn.held_out import class_information, stratified_split
 from bregmi.sklearn.projection import InformationProjection
 
 _METHODS = {"designed": "information", "PCA": "pca", "random": "random"}
@@ -28,11 +29,8 @@ class Outcome(NamedTuple):
 
 def split(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
     """A mask of held-out rows: about `share` of each class, but never all of it."""
-    rng, held = np.random.default_rng(seed), np.zeros(len(labels), bool)
-    for label in np.unique(labels):
-        members = rng.permutation(np.flatnonzero(labels == label))
-        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
-    return held
+    rng = np.random.default_rng(seed)
+    return stratified_split(rng, labels, lambda size: min(round(share * size), size - 1))
 
 
 def compare(
@@ -82,10 +80,10 @@ def _class_scores(
     """The bound H(C) + E log q(C|Y) on I(C;Y), its standard error, and the accuracy."""
     assert sensor.classes_ is not None
     probs, classes = sensor.predict_proba_measured(measured), sensor.classes_.searchsorted(labels)
-    shares = (np.bincount(classes) / len(classes))[classes]
-    gains = np.log((1 - _DOUBT) * probs[np.arange(len(classes)), classes] / shares + _DOUBT)
-    gains = gains.reshape(-1, rows).mean(0)
-    return max(gains.mean(), 0), gains.std() / rows**0.5, (probs.argmax(1) == classes).mean()
+    weights = np.bincount(classes) / len(classes)
+    own = (1 - _DOUBT) * probs[np.arange(len(classes)), classes] + _DOUBT * weights[classes]
+    nats, stderr = class_information(np.log(own).reshape(-1, rows).mean(0), classes[:rows], weights)
+    return max(nats, 0), stderr, (probs.argmax(1) == classes).mean()
 
 
 def report(outcomes: dict[str, Outcome]) -> str:

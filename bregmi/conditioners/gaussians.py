@@ -7,39 +7,62 @@ from jax import Array
 from bregmi.channels import GaussianChannel
 from bregmi.conditioners.base import Belief, Conditioner, WeightedSamples
 from bregmi.conditioners.push import Source, project, roles
-from bregmi.core import covariance
+from bregmi.core import covariance, gaussian
 from bregmi.core.draws import map_rows
-from bregmi.core.factor import factorize
+from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import adjoint, diagonals
+from bregmi.core.pytree import Pytree
 from bregmi.core.xla import unfused
 from bregmi.priors import Discrete, GaussianMixture
 
 
+class GaussianPairs(Pytree):
+    """The law of `frame` @ (Y − `centre`): a Gaussian for each (noise, signal) pair of components.
+
+    Attributes:
+        log_weights: of each pair, with the frame's Jacobian; NaN if the model is not valid.
+        white_means: the means, each whitened by its own `factor`.
+        noise_covs: of each noise component, with the measurement noise.
+    """
+
+    frame: Array
+    centre: Array
+    log_weights: Array
+    white_means: Array
+    factor: Factor
+    noise_covs: Array
+
+    @classmethod
+    def of(cls, channel: GaussianChannel, source: Source, other: Source | None) -> "GaussianPairs":
+        signal, noise, _, frame, centre, valid = project(channel, source, other)
+        factor = factorize(noise.covs[:, None] + signal.covs)
+        white_means = (factor.whitener @ (noise.means[:, None] + signal.means)[..., None])[..., 0]
+        log_jacobian = gaussian.real_coordinates(frame) * jnp.log(diagonals(frame)).sum()
+        log_weights = jnp.log(noise.weights[:, None]) + jnp.log(signal.weights) + log_jacobian
+        log_weights += jnp.where(valid, 0, jnp.nan)
+        return cls(frame, centre, log_weights, white_means, factor, noise.covs)
+
+    def observe(self, y: Array) -> tuple[Array, Array]:
+        """For each pair, log p(pair, y) and the whitened residual of `y`."""
+        framed = self.frame @ (y - self.centre)
+        white = self.factor.whitener @ framed - self.white_means
+        constant = self.log_weights + gaussian.log_constant(framed)
+        return constant + gaussian.log_density(white, self.factor.half_logdet), white
+
+
 def condition_gaussians(channel: GaussianChannel, prior: Source, target: str) -> Conditioner:
     source, interference = roles(channel, prior, target)
-    signal, noise, _, frame, centre, valid = project(channel, source, interference)
-    m, circular = len(frame), jnp.iscomplexobj(frame)
-    factor = factorize(noise.covs[:, None] + signal.covs)
-    means = noise.means[:, None] + signal.means
-    offsets = (factor.whitener @ means[..., None])[..., 0]
-    # A circular density is that of twice as many real coordinates, with half the variance.
-    power, unit_volume = (2, jnp.pi**0.5) if circular else (1, (2 * jnp.pi) ** 0.5)
-    log_volume = factor.half_logdet + m * jnp.log(unit_volume) - jnp.log(diagonals(frame)).sum()
-    constant = jnp.log(noise.weights[:, None]) + jnp.log(signal.weights) - power * log_volume
-    constant += jnp.where(valid, 0, jnp.nan)
+    pairs = GaussianPairs.of(channel, source, interference)
 
     def condition(_key: Array, y: Array) -> Belief:
-        framed = frame @ (y - centre)
-        white = factor.whitener @ framed - offsets
-        log_joint = constant - power * (white * white.conj()).real.sum(-1) / 2
+        log_joint, white = pairs.observe(y)
         if isinstance(source, Discrete):
             return WeightedSamples(source.atoms[:, None], log_joint.T)
-        mixture = source.circular() if circular else source
-        return _Gaussians(
-            mixture, log_joint, frame @ channel.phi, factor.whitener, white, noise.covs
-        )
+        mixture = source.circular() if jnp.iscomplexobj(white) else source
+        phi, whitener = pairs.frame @ channel.phi, pairs.factor.whitener
+        return _Gaussians(mixture, log_joint, phi, whitener, white, pairs.noise_covs)
 
-    return Conditioner(condition, means.size + source.dimension)
+    return Conditioner(condition, pairs.white_means.size + source.dimension)
 
 
 class _Gaussians(WeightedSamples):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.factor import Factor
+from bregmi.core.gaussian import log_density, real_coordinates, squared_norm
 from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_quantile
 from bregmi.noise import NoiseModel, PoissonNoise
 from bregmi.noise.exponential import Expansion
@@ -20,10 +21,6 @@ from bregmi.noise.exponential import Expansion
 def defensive_mixture(weights: Array) -> Array:
     """Constant probabilities to draw with, close to `weights` but never zero."""
     return jax.lax.stop_gradient(0.95 * weights + 0.05 / len(weights))
-
-
-def _squared_norm(vectors: Array, axis: int) -> Array:
-    return (vectors * vectors.conj()).real.sum(axis)
 
 
 class GaussianBatch(NamedTuple):
@@ -36,8 +33,7 @@ class GaussianBatch(NamedTuple):
 
     @property
     def power(self) -> int:
-        """Real coordinates in each measurement."""
-        return 2 if jnp.iscomplexobj(self.means) else 1
+        return real_coordinates(self.means)
 
     @property
     def copies(self) -> int:
@@ -52,7 +48,7 @@ class GaussianBatch(NamedTuple):
         return self.means @ self.noise.whitener.mT
 
     def spread(self, weights: Array) -> Array:
-        return self.power / 2 * self.noise_weights @ _squared_norm(self.whitened, -1) @ weights
+        return self.power / 2 * self.noise_weights @ squared_norm(self.whitened, -1) @ weights
 
     def observe(self, weights: Array, own: Array, u: Array) -> tuple[Array, Array | float]:
         m = self.means.shape[1]
@@ -62,7 +58,7 @@ class GaussianBatch(NamedTuple):
         atoms = self.whitened
         if self.copies == 1:
             white = atoms[0][own].T + normals
-            overlaps = (atoms[0].conj() @ white).real - _squared_norm(atoms[0], -1)[:, None] / 2
+            overlaps = (atoms[0].conj() @ white).real - squared_norm(atoms[0], -1)[:, None] / 2
             return self.power * overlaps, 1.0
 
         proposal = defensive_mixture(self.noise_weights)
@@ -70,11 +66,12 @@ class GaussianBatch(NamedTuple):
         noises = self.noise_means[..., None] + self.noise.root @ normals
         y = self.means[own].T + jnp.take_along_axis(noises, picked[None, None], 0)[0]
         white = self.noise.whitener @ (y - self.noise_means[..., None])
-        sizes = _squared_norm(atoms, -1)[..., None] + _squared_norm(white, 1)[:, None]
-        logits = (atoms.conj() @ white).real - sizes / 2 - self.noise.half_logdet[:, None, None]
+        # The square is expanded, so that all atoms meet all draws in one product.
+        overlaps = (atoms.conj() @ white).real - squared_norm(atoms, -1)[..., None] / 2
+        logs = log_density(white, self.noise.half_logdet[:, None], 1)[:, None]
         log_weights = jnp.log(self.noise_weights + 1e-30)[:, None, None]
         ratio = (self.noise_weights / proposal)[picked]
-        return jax.nn.logsumexp(self.power * logits + log_weights, 0), ratio
+        return jax.nn.logsumexp(self.power * overlaps + logs + log_weights, 0), ratio
 
 
 class CountedBatch(NamedTuple):

@@ -11,6 +11,7 @@ from jax import Array
 
 from bregmi.channels import GaussianChannel
 from bregmi.conditioners.push import Source, project, roles
+from bregmi.core import gaussian
 from bregmi.core.draws import Plan
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import tiny
@@ -23,7 +24,7 @@ def gu_goodman_information(
     source, interference = roles(channel, prior, target)
     model = project(channel, source, interference)
     (weights, means, covs), noise = model.signal, model.noise
-    power = 2 if jnp.iscomplexobj(means) else 1  # real coordinates in each measurement
+    power = gaussian.real_coordinates(means)
     # Axes are (noise, signal). One more signal component, a point at the mean, is the noise alone.
     covs = jnp.broadcast_to(covs, (len(weights), *covs.shape[1:]))
     factor = factorize(noise.covs[:, None] + jnp.concatenate([covs, jnp.zeros_like(covs[:1])]))
@@ -33,10 +34,8 @@ def gu_goodman_information(
         """Of each signal component plus the noise, at `offsets` from that component's mean."""
         offsets = noise_offsets + jnp.concatenate([offsets, jnp.zeros_like(offsets[:1])])
         white = (factor.whitener * offsets[..., None, :]).sum(-1)
-        distances = 0 if zero_mean else (white * white.conj()).real.sum(-1) / 2
-        return jax.nn.logsumexp(
-            _log(noise.weights)[:, None] - power * (distances + factor.half_logdet), 0
-        )
+        logs = gaussian.log_density(0 * white if zero_mean else white, factor.half_logdet)
+        return jax.nn.logsumexp(_log(noise.weights)[:, None] + logs, 0)
 
     overall = log_densities(means - weights @ means)
     entropy = -jax.nn.logsumexp(_log(weights) + overall[:-1])

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bregmi.core import gaussian
 from bregmi.core.factor import Factor
 from bregmi.core.xla import unfused
 from bregmi.estimators.labels import LabelInformation
@@ -47,8 +48,8 @@ class Whitened:
             return (maps.reshape(-1, len(y)) @ y).reshape(len(maps), -1, y.shape[1])
 
         self.estimator, self.basis = estimator, each(_with_one(slopes))
-        distances = (each(about(means, factor.whitener)) ** 2).sum(1)
-        self.log_likelihoods = -distances / 2 - factor.half_logdet[:, None]
+        white = each(about(means, factor.whitener))
+        self.log_likelihoods = gaussian.log_density(white, factor.half_logdet[:, None], 1)
 
     def scores(self, c: Array) -> Array:
         terms = unfused(c[:, None] * -self.basis[:, :-1])

@@ -110,7 +110,7 @@ class Experiment(Pytree):
         prior, objective, resolved = _next_problem(belief_key, *measured, weights, *sizes[1:])
         checks.require_true(resolved, UNRESOLVED)
         if constraint is not None:
-            start = with_phi(start, _off_the_corner(key, phi, constraints.combine(constraint)))
+            start = with_phi(start, _shrunk_if_clipped(key, phi, constraints.combine(constraint)))
         result = design(
             key,
             start,
@@ -145,7 +145,7 @@ class Experiment(Pytree):
         ):
             raise ValueError("this round is complex, but the experiment's channel is real")
         used.check_possible(y)
-        return unchecked_replace(self, log=append(_with_room(log, len(y)), used, y))
+        return unchecked_replace(self, log=append(_with_capacity_for(log, len(y)), used, y))
 
     def __repr__(self) -> str:
         if np.shape(self.log.count) or not isinstance(self.log.count, Array):
@@ -168,7 +168,7 @@ def _past(experiment: Experiment) -> Any:
     return channel if noise is None else unchecked_replace(channel, input_noise=noise)
 
 
-def _with_room(log: Log, rows: int) -> Log:
+def _with_capacity_for(log: Log, rows: int) -> Log:
     count, capacity = checks.concrete(log.count), len(log.y)
     if count is None or count + rows <= capacity or checks.is_traced(log):
         checks.as_count("under jit, the number of rows in a round", rows, high=capacity)
@@ -227,7 +227,7 @@ def _random_rows(key: Array, phi: Array, rows: int, nonnegative: bool) -> Array:
 
 
 @compiled()
-def _off_the_corner(key: Array, phi: Array, project: Any) -> Array:
+def _shrunk_if_clipped(key: Array, phi: Array, project: Any) -> Array:
     """Entries clipped to one bound treat all signals alike, which can leave no gradient."""
     clipped = project(phi)
     tied = (jnp.abs(clipped) == jnp.abs(clipped).max()).sum() > 1

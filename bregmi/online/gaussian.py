@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import GaussianChannel
-from bregmi.conditioners.push import Source, locations, project
+from bregmi.conditioners.gaussians import GaussianPairs
+from bregmi.conditioners.push import Source, locations
 from bregmi.core import covariance
-from bregmi.core.factor import Factor, factorize
 from bregmi.core.numerics import adjoint
 from bregmi.core.pytree import Pytree, assemble, static, unchecked_replace
 from bregmi.core.settings import precise
@@ -31,41 +31,24 @@ class Predictor(Pytree):
 
     sources: tuple[Source, Source | None]
     crosses: tuple[Array | None, ...]  # of each Gaussian source with the past measurements
-    frame: Array
-    centre: Array
     phi: Array
     noise_cov: Array
-    log_weights: Array
-    means: Array
-    factor: Factor
+    pairs: GaussianPairs
 
     @classmethod
     def of(cls, past: GaussianChannel, source: Source, other: Source | None) -> "Predictor":
-        signal, noise, _, frame, centre, _ = project(past, source, other)
-        phi = frame @ past.phi
+        pairs = GaussianPairs.of(past, source, other)
+        phi = pairs.frame @ past.phi
         crosses = tuple(
             covariance.cross(each.covs, phi) if isinstance(each, GaussianMixture) else None
             for each in (source, other)
         )
-        return cls(
-            (source, other),
-            crosses,
-            frame,
-            centre,
-            phi,
-            frame @ past.noise_matrix @ adjoint(frame),
-            jnp.log(noise.weights[:, None]) + jnp.log(signal.weights),
-            noise.means[:, None] + signal.means,
-            factorize(noise.covs[:, None] + signal.covs),
-        )
+        noise_cov = pairs.frame @ past.noise_matrix @ adjoint(pairs.frame)
+        return cls((source, other), crosses, phi, noise_cov, pairs)
 
     def predict(self, phi: Array, y: Array) -> GaussianMixture:
         """The law of `phi` @ Z given `y`, up to a shift, labelled by the class of the signal."""
-        whitener = self.factor.whitener
-        white = (whitener @ (self.frame @ (y - self.centre) - self.means)[..., None])[..., 0]
-        power = 2 if jnp.iscomplexobj(white) else 1
-        distances = (white * white.conj()).real.sum(-1)
-        log_joint = self.log_weights - power * (self.factor.half_logdet + distances / 2)
+        (log_joint, white), whitener = self.pairs.observe(y), self.pairs.factor.whitener
 
         means, cross = jnp.zeros((), white.dtype), jnp.zeros((1, 1, len(phi), len(y)), white.dtype)
         for axis, (source, own) in enumerate(zip(self.sources, self.crosses, strict=True)):

@@ -131,7 +131,7 @@ def _simulate(
         channel = unchecked_replace(channel, input_noise=None)
 
     def run(case: tuple[Array, Array]) -> tuple[OnlineSimulation, Array]:
-        def one_round(log: Any, key: Array) -> tuple[Any, tuple[Array, Array, Array]]:
+        def one_round(log: Any, key: Array) -> tuple[Any, Any]:
             design_key, noise_key, belief_key = jax.random.split(key, 3)
             experiment = unchecked_replace(blank, log=log)
             phi = experiment.propose(

@@ -128,7 +128,7 @@ def design(
         runs, history, interrupted = _ascend(take, runs, blocks, stop, progress)
         tried, trials = take(runs, 0, TRIALS, True)
     weights = None if callable(problem.target) else problem.target
-    arrays, estimate, winner, values, code = choose_result(
+    arrays, estimate, best, values, code = choose_result(
         tried, setup.starts, trials.estimates, trials.taken, prior, weights
     )
     channel = with_phi(channel, arrays) if isinstance(channel, Channel) else build(arrays)
@@ -142,7 +142,7 @@ def design(
     if interrupted or len(history) < steps:
         failed = (code == DIVERGED) | (code == UNRESOLVED)
         code = xp.where(failed & (not interrupted), code, PAUSED)
-    chosen = jax.tree.map(lambda rows: xp.asarray(rows)[:, xp.asarray(winner)], history)
+    chosen = jax.tree.map(lambda rows: xp.asarray(rows)[:, xp.asarray(best)], history)
     return Design(channel, params, estimate, chosen, values, code, Checkpoint(runs, history))
 
 
@@ -205,7 +205,7 @@ def _ascend_traced(
     calls = [(first, min(stop - first, BLOCK), False) for first in range(done, stop, BLOCK)]
     columns = tuple(map(np.array, zip(*calls, (0, TRIALS, True), strict=True)))
 
-    def call(before: Run, arguments: tuple[Array, ...]) -> tuple[Run, tuple[Run, Block]]:
+    def call(before: Run, arguments: Any) -> tuple[Run, Any]:
         after, block = take(before, *arguments)
         return after, (before, block)
 

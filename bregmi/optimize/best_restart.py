@@ -62,14 +62,14 @@ def choose_result(
     """
     which, means, fell = jax.vmap(_choose, 1)(trials.value)
     reached = jnp.take_along_axis(means, which[:, None], 1)[:, 0]
-    winner = reached.argmax()
-    params = _candidate(which[winner], *jax.tree.map(lambda x: x[winner], (runs, starts)))
-    estimate = _pooled(jax.tree.map(lambda rows: rows[_COMPARISONS:TRIALS, winner], trials))
+    best = reached.argmax()
+    params = _candidate(which[best], *jax.tree.map(lambda x: x[best], (runs, starts)))
+    estimate = _pooled(jax.tree.map(lambda rows: rows[_COMPARISONS:TRIALS, best], trials))
     saturated = weights is not None and is_saturated(means[0, _START], estimate, prior, weights)
     code = jnp.select(
-        [runs.diverged[winner], saturated, fell[winner]], [DIVERGED, SATURATED, UNSTABLE], FINISHED
+        [runs.diverged[best], saturated, fell[best]], [DIVERGED, SATURATED, UNSTABLE], FINISHED
     )
-    chosen = params, estimate, winner, reached, code
+    chosen = params, estimate, best, reached, code
     if trials.is_resolved is None:
         return chosen
     # No restart can be called the best while another's value is unknown.

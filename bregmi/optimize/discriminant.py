@@ -22,8 +22,8 @@ _FEW_AXES = 128
 _CLUSTERS = 3
 _COMPARED_CLASSES = 16
 _SPREAD = 0.25  # the weight of unequal covariances, beside unequal means, in a start
-_MAX_RESTARTS, _FINALISTS = 20, 6
-_HEAT_ROWS, _HEAT_AXES = 4000, 24
+_MAX_RESTARTS, _STARTS_KEPT = 20, 6
+_SCREENING_ROWS, _SCREENING_AXES = 4000, 24
 _RATIO = 4.0  # between the ridges that are tried
 _EVIDENCE = 2.0  # standard errors, as one split of the rows is easily misled
 _TAIL = 0.7  # unlike an instrument's noise, the ways in which new rows differ have a heavy tail
@@ -132,8 +132,8 @@ class _Search:
         # Where one Gaussian a class does as well, it leaves the simpler arrangement.
         return best, _CLUSTERS if clearly_less(losses(best, _CLUSTERS), least, _EVIDENCE) else 1
 
-    def race(self, directions: np.ndarray, ridge: float, most: int, steps: int) -> np.ndarray:
-        """The best of several starts. Heats on few rows and few axes choose the finalists.
+    def multistart(self, directions: np.ndarray, ridge: float, most: int, steps: int) -> np.ndarray:
+        """The best of several starts. Short searches on few rows and axes screen them first.
 
         Local optima are ways to arrange many classes in few dimensions, so that sets their number.
         """
@@ -141,19 +141,19 @@ class _Search:
         starts = min(round(2 * (classes / m) ** 2), _MAX_RESTARTS, max(4096 // classes, 1))
         if starts < 2:
             return directions[:, :m]
-        leading = directions[:, : max(_HEAT_AXES, 2 * m)]
+        leading = directions[:, : max(_SCREENING_AXES, 2 * m)]
         axes, directions = np.linalg.qr(leading)
-        rows, count = max(_HEAT_ROWS, 16 * classes), min(len(directions), max(m, classes))
+        rows, count = max(_SCREENING_ROWS, 16 * classes), min(len(directions), max(m, classes))
         view = directions[:, : min(count, 2 * m)]
-        heat = self.sample(self.x[:rows] @ axes, self.classes[:rows], view, most)
+        subsample = self.sample(self.x[:rows] @ axes, self.classes[:rows], view, most)
         mixes = [np.eye(count, m), *self.rng.standard_normal((starts - 1, count, m))]
-        entries = [directions[:, :count] @ mix for mix in mixes]
-        heats = [heat.descend(start, noise, _EARLY, 2 * steps) for start in entries]
-        heats.sort(key=lambda result: result[0])
+        initial = [directions[:, :count] @ mix for mix in mixes]
+        screened = [subsample.descend(start, noise, _EARLY, 2 * steps) for start in initial]
+        screened.sort(key=lambda result: result[0])
         # Starts that end at the same loss have found the same arrangement.
-        distinct = np.flatnonzero(np.diff([value for value, _ in heats], prepend=-np.inf) > 1e-3)
+        distinct = np.flatnonzero(np.diff([value for value, _ in screened], prepend=-np.inf) > 1e-3)
         final = self.sample(self.x, self.classes, axes @ view, most)
-        chosen = [axes @ heats[i][1] for i in distinct[: min(_FINALISTS, -(-starts // 3))]]
+        chosen = [axes @ screened[i][1] for i in distinct[: min(_STARTS_KEPT, -(-starts // 3))]]
         designs = [final.descend(start, noise, _LATE, steps)[1] for start in chosen]
         quiet = self.added(ridge / _RATIO)
         mistakes = [final.value_and_gradient(each, quiet, _MISTAKES)[0] for each in designs]
@@ -194,7 +194,7 @@ def discriminant_rows(
     search = _Search(seed, x, classes, m, noise)
     level, most = search.regularize(steps) if ridge is None else (ridge / search.unit**2, _CLUSTERS)
     directions = search.directions(search.x, search.classes, level)
-    design = search.polish(search.race(directions, level, most, steps), level, most, steps)
+    design = search.polish(search.multistart(directions, level, most, steps), level, most, steps)
     if m > search.m:
         # Further rows are the mixes of the best directions that are least like the tuned ones.
         overlap = np.linalg.solve(directions, design)[:m]

@@ -1,6 +1,5 @@
 """A prior of full rows whose components are the clusters that classes form when measured."""
 
-import jax
 import numpy as np
 
 from bregmi.core.pytree import unchecked_replace
@@ -12,7 +11,8 @@ from bregmi.optimize.moments import (
     principal_axes,
 )
 from bregmi.priors import GaussianMixture
-from bregmi.sklearn.frame import low_rank
+from bregmi.priors.padding import pad_components
+from bregmi.sklearn.feature_basis import low_rank
 from bregmi.sklearn.sensor import NARROW, Task
 
 _MAX_FULL_ENTRIES = 2**25
@@ -71,15 +71,3 @@ class Clusters:
         # Checking covariances is slow, and these are sound.
         prior = unchecked_replace(GaussianMixture(weights, means, ridges, self.labels), covs=covs)
         return pad_components(prior, self.room)
-
-
-def pad_components(prior: GaussianMixture, room: int) -> GaussianMixture:
-    """`prior` with `room` components, the added ones weightless, so its shapes follow no values."""
-    host, count = jax.device_get(prior), len(prior.weights)
-    chosen, dtype = np.minimum(np.arange(room), count - 1), host.weights.dtype
-    weights = np.pad(host.weights, (0, room - count))
-    labels = None if host.given_labels is None else host.labels[chosen]
-    covs = jax.tree.map(lambda leaf: jax.device_put(leaf[chosen].astype(dtype)), host.covs)
-    return unchecked_replace(
-        GaussianMixture(weights, host.means[chosen], weights, labels), covs=covs
-    )

@@ -19,8 +19,9 @@ from bregmi.optimize.moments import (
     within_variance,
 )
 from bregmi.priors import GaussianMixture
-from bregmi.sklearn.clusters import Clusters, pad_components
-from bregmi.sklearn.frame import FeatureBasis, ranges, typical_rows, variances
+from bregmi.priors.padding import pad_components
+from bregmi.sklearn.clusters import Clusters
+from bregmi.sklearn.feature_basis import FeatureBasis, ranges, typical_rows, variances
 from bregmi.sklearn.sensor import FittedProjection, Task
 
 # A noiseless instrument has no finite information, so it gets this share of the data's variance.
@@ -35,14 +36,14 @@ def class_sensor(
     task = _tidied(task)
     assert task.classes is not None
     # An instrument's noise is the same in every direction; otherwise units must not matter.
-    frame = FeatureBasis.of(task, ranges(task.X) if noise is None else _spread(task.X))
-    frame.check_room(mixture * task.num_classes, task.m)
-    x = frame.coordinates(task.X)
+    features = FeatureBasis.of(task, ranges(task.X) if noise is None else _spread(task.X))
+    features.check_room(mixture * task.num_classes, task.m)
+    x = features.coordinates(task.X)
     level = within_variance(x, task.classes)
-    if frame.basis is not None:
-        missed = (variances(task.X) / frame.scale**2).sum() - x.var(0).sum()
-        level = (level * x.shape[1] + missed) / len(frame.scale)
-    added = 0.0 if noise is None else noise / frame.scale[0] ** 2
+    if features.basis is not None:
+        missed = (variances(task.X) / features.scale**2).sum() - x.var(0).sum()
+        level = (level * x.shape[1] + missed) / len(features.scale)
+    added = 0.0 if noise is None else noise / features.scale[0] ** 2
     chooses_ridge, ridge = ridge is None, None if ridge is None else ridge * level
     if task.method == "information":
         # Thousands of small products alternate between NumPy's and SciPy's pools of threads.
@@ -51,13 +52,17 @@ def class_sensor(
                 task.seed, x, task.classes, task.m, noise=added, ridge=ridge, steps=task.steps or 12
             )
     else:
-        phi, ridge = _plain_rows(task, frame, x), 1e-3 * level if ridge is None else ridge
+        phi, ridge = _plain_rows(task, features, x), 1e-3 * level if ridge is None else ridge
     whitened = _whitener(x @ phi.T, task.classes, added + max(ridge, _LEAST_RIDGE * level)) @ phi
     clusters = Clusters(task, x, whitened, mixture)
     if chooses_ridge:
         ridge = clusters.decoding_ridge(phi, added, ridge)
-    prior = frame.prior_outside(clusters.prior(phi, max(ridge, _LEAST_RIDGE * level)), phi)
-    phi = frame.rows_outside(whitened) / frame.scale if noise is None else frame.rows_outside(phi)
+    prior = features.prior_outside(clusters.prior(phi, max(ridge, _LEAST_RIDGE * level)), phi)
+    phi = (
+        features.rows_outside(whitened) / features.scale
+        if noise is None
+        else features.rows_outside(phi)
+    )
     phi = _signed(phi)
     return FittedProjection(phi, GaussianChannel(phi, noise or _LEAST_NOISE), prior, task.X.mean(0))
 
@@ -68,9 +73,9 @@ def model_sensor(
     """Orthonormal rows from `design`, on mixtures fitted to the signal and to any nuisance."""
     task = _tidied(task)
     nuisance = None if nuisance is None else nuisance[typical_rows(nuisance)]
-    frame = FeatureBasis.of(task, _spread(task.X), nuisance)
-    frame.check_room(mixture * task.num_classes, task.m)
-    x, unit = frame.coordinates(task.X), frame.scale[0] ** 2
+    features = FeatureBasis.of(task, _spread(task.X), nuisance)
+    features.check_room(mixture * task.num_classes, task.m)
+    x, unit = features.coordinates(task.X), features.scale[0] ** 2
     added = _LEAST_NOISE if noise is None else noise / unit
 
     def fit(rows: np.ndarray, classes: np.ndarray | None, room: int) -> GaussianMixture:
@@ -80,9 +85,9 @@ def model_sensor(
 
     prior = fit(x, task.classes, mixture * task.num_classes)
     target, interference = {"signal" if task.classes is None else "class": 1.0}, None
-    phi = start = _plain_rows(task, frame, x)
+    phi = start = _plain_rows(task, features, x)
     if nuisance is not None:
-        other = frame.coordinates(nuisance)
+        other = features.coordinates(nuisance)
         target["nuisance"], interference = -beta, fit(other, None, mixture)
         start = _contrasting_rows(task, x, other, added)
     # For one Gaussian and no nuisance, the principal axes are the optimum.
@@ -92,8 +97,8 @@ def model_sensor(
         result = design(task.key, channel, prior, target=target, progress=False, **options)
         phi = np.asarray(result.completed().channel.phi, float)
     if interference is not None:
-        interference = shifted(frame.prior_outside(interference, phi), nuisance.mean(0))
-    prior, phi = frame.prior_outside(prior, phi), _signed(frame.rows_outside(phi))
+        interference = shifted(features.prior_outside(interference, phi), nuisance.mean(0))
+    prior, phi = features.prior_outside(prior, phi), _signed(features.rows_outside(phi))
     channel = GaussianChannel(phi, added * unit, input_noise=interference)
     return FittedProjection(phi, channel, prior, task.X.mean(0))
 
@@ -120,9 +125,9 @@ def _signed(phi: np.ndarray) -> np.ndarray:
     return phi * np.sign(np.take_along_axis(phi, np.abs(phi).argmax(1)[:, None], 1))
 
 
-def _plain_rows(task: Task, frame: FeatureBasis, x: np.ndarray) -> np.ndarray:
+def _plain_rows(task: Task, features: FeatureBasis, x: np.ndarray) -> np.ndarray:
     if task.method == "random":
-        return frame.rows_inside(task.random_rows())
+        return features.rows_inside(task.random_rows())
     return principal_axes(task.seed, x, task.m).T
 
 

@@ -1,4 +1,4 @@
-"""Classes from the counts of keyword groups, and the information that this proves they hold."""
+"""Classes from the counts of keyword groups."""
 
 import warnings
 
@@ -68,22 +68,3 @@ class GroupClassifier:
     def _evidence(self, counts: np.ndarray) -> np.ndarray:
         scores = (self._features(counts) - self.centre) @ self.slopes + self.intercepts
         return scores - self.log_prior
-
-
-def information_bound(
-    log_probs: np.ndarray, labels: np.ndarray, weights: np.ndarray
-) -> tuple[float, float]:
-    """A lower bound on I(C;Y) from log q(c | y) of held-out rows, and its standard error.
-
-    For any classifier q, I(C;Y) ≥ H(C) + E log q(C | Y). Two standard errors are taken off the
-    estimate of that. Classes without a held-out row are credited with no information.
-    """
-    if len(labels) < 2:
-        return 0.0, 0.0
-    sizes = np.bincount(labels, minlength=len(weights))
-    covered = weights[sizes > 0].sum()
-    gains = log_probs - np.log(weights[labels] / covered)
-    shares = weights[labels] / sizes[labels]
-    value = shares @ gains
-    error = np.linalg.norm(shares * (gains - value / covered)) / np.sqrt(1 - 1 / len(labels))
-    return max(float(value - 2 * error), 0.0), float(error)

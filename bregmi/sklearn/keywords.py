@@ -24,7 +24,8 @@ from sklearn.utils.validation import (
 
 from bregmi.core.checks import as_count
 from bregmi.optimize.groups import WordModel, design_groups
-from bregmi.sklearn.group_classifier import GroupClassifier, information_bound
+from bregmi.sklearn.group_classifier import GroupClassifier
+from bregmi.sklearn.held_out import information_bound, stratified_split
 from bregmi.sklearn.word_model import fit_word_model
 
 __all__ = ["KeywordGroups"]
@@ -89,7 +90,7 @@ class KeywordGroups(
         as_count("words × the larger of groups and classes", entries, high=MAX_ENTRIES)
 
         rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
-        held = _hold_out(rng, labels, self.validation_fraction)
+        held = stratified_split(rng, labels, lambda size: int(self.validation_fraction * size))
         training = X[~held]
         words = np.flatnonzero(training.sum(0))
         if not len(words):
@@ -195,15 +196,6 @@ def _as_counts(X: Any) -> sparse.csr_array:
     counts.eliminate_zeros()
     check_non_negative(counts, "KeywordGroups")
     return counts
-
-
-def _hold_out(rng: np.random.Generator, labels: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask of `fraction` of each class, rounded down."""
-    held = np.zeros(len(labels), bool)
-    for label in range(labels.max() + 1):
-        rows = np.flatnonzero(labels == label)
-        held[rng.permutation(rows)[: int(fraction * len(rows))]] = True
-    return held
 
 
 def _word_scores(groups: np.ndarray, model: WordModel) -> np.ndarray:

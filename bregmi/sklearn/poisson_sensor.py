@@ -10,6 +10,7 @@ from bregmi.core.padding import padded_size
 from bregmi.optimize import design
 from bregmi.optimize.moments import clearly_less, principal_axes
 from bregmi.priors import Discrete, GammaTopics, Prior
+from bregmi.priors.padding import pad_components
 from bregmi.priors.tables import as_table
 from bregmi.sklearn.sensor import FittedProjection, Task, check_entries
 
@@ -62,12 +63,10 @@ def photon_sensor(
 
 
 def _atoms(task: Task, rows: np.ndarray, classes: np.ndarray | None, slots: int) -> Discrete:
-    """Equally likely `rows`, and weightless repeats up to `slots`, so shapes follow no values."""
-    count = len(rows)
-    repeated, weights = np.arange(slots) % count, (np.arange(slots) < count) / count
-    if classes is None:
-        return Discrete(weights, rows[repeated])
-    return Discrete(weights, rows[repeated], classes[repeated], task.num_classes)
+    """Equally likely `rows`, which have the first of the `classes`, padded to `slots`."""
+    labels = None if classes is None else classes[: len(rows)]
+    atoms = Discrete(np.full(len(rows), 1 / len(rows)), rows, labels, task.num_classes)
+    return pad_components(atoms, slots)
 
 
 def _design(

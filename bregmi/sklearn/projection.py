@@ -23,7 +23,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from bregmi import storage
-from bregmi.channels import GaussianChannel, PoissonChannel
 from bregmi.core import checks
 from bregmi.priors import GaussianMixture
 from bregmi.priors.tables import as_table
@@ -136,7 +135,7 @@ class InformationProjection(
         """Measurements without noise: XΦᵀ, or on the Poisson channel the mean counts."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, **_ROWS)
-        if not isinstance(self.channel_, PoissonChannel):
+        if not self.channel_.has_poisson_noise:
             return X @ self.components_.T
         check_non_negative(X, "a Poisson channel")
         return self.gain_ * (X @ self.components_.T) + np.asarray(self.channel_.dark_current)
@@ -144,7 +143,7 @@ class InformationProjection(
     def measure(self, X: Any, random_state: Any = None) -> np.ndarray:
         """What the instrument would record for the rows `X`: `transform`, with simulated noise."""
         clean, rng = self._clean(X), check_random_state(random_state)
-        if isinstance(self.channel_, GaussianChannel):
+        if self.channel_.has_gaussian_noise:
             return rng.normal(clean, np.sqrt(float(self.channel_.noise_cov)))
         return rng.poisson(clean).astype(float)
 
@@ -297,7 +296,7 @@ class InformationProjection(
                 f"Y must have a column for each of the {len(self.components_)} measurements, but "
                 f"has {Y.shape[1]}; full rows go through transform or measure first"
             )
-        if isinstance(self.channel_, PoissonChannel):
+        if self.channel_.has_poisson_noise:
             checks.check_nonnegative("the counts Y", Y)
         return self.sensor_.infer(Y, statistic)
 

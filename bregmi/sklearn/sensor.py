@@ -83,7 +83,7 @@ class FittedProjection(NamedTuple):
     """
 
     phi: np.ndarray
-    channel: Channel
+    channel: Any  # Gaussian or Poisson
     prior: Prior
     origin: np.ndarray
     gain: float = 1.0
@@ -92,7 +92,7 @@ class FittedProjection(NamedTuple):
     def infer(self, y: np.ndarray, statistic: str) -> np.ndarray:
         """An attribute of the posterior. Blocks of one size compile once for any number of rows."""
         y, channel = y - self.gain * self.phi @ self.origin, self.channel
-        if isinstance(channel, PoissonChannel):
+        if channel.has_poisson_noise:
             share = self.dimming if statistic == "class_probs" else 1.0
             channel = _MeanCounts(share * self.phi, share * np.asarray(channel.dark_current))
             y = _dimmed(y, share)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from bregmi.conditioners.push import Components, Source, locations
-from bregmi.core import checks, covariance
+from bregmi.core import checks, covariance, gaussian
 from bregmi.core.derivatives import no_derivative
 from bregmi.core.draws import Plan, average
 from bregmi.core.factor import Factor, factorize
@@ -68,8 +68,8 @@ def _standardized(p: Source, q: Source) -> list[Components]:
 def _score(mixture: Components, factor: Factor, origin: Array, offset: Array) -> Array:
     """∇ log p(y) at y = `origin` + `offset`, (n, draws). The two stay apart to spare rounding."""
     white = factor.whitener @ (origin - mixture.means[..., None] + offset)
-    log_weights = jnp.log(mixture.weights) - factor.half_logdet
-    probs = jax.nn.softmax(log_weights[:, None] - (white**2).sum(1) / 2, 0)
+    logs = gaussian.log_density(white, factor.half_logdet[:, None], 1)
+    probs = jax.nn.softmax(jnp.log(mixture.weights)[:, None] + logs, 0)
     return -(probs[:, None] * (factor.whitener.mT @ white)).sum(0)
 
 
