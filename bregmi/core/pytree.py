@@ -1,4 +1,10 @@
-"""The immutable pytree behind every prior, channel and result."""
+"""The immutable pytree behind every prior, channel and result.
+
+`equinox.Module` does the same job, but it builds an object for each method that is looked up, and
+checks run many methods. With equinox 0.13, a small eager `mutual_information` took 1.25 ms in place
+of 0.6 ms. A Module also hashes its arrays, so `jax.jit` refuses its bound methods.
+`jax.tree_util.register_dataclass` would run the constructors' checks on placeholders.
+"""
 
 import dataclasses
 from collections.abc import Callable
