@@ -13,7 +13,6 @@ from bregmi.channels import Channel
 from bregmi.core import checks
 from bregmi.core.draws import Plan
 from bregmi.core.pytree import Pytree, as_argument, static, unchecked_replace
-from bregmi.estimators.result import unbiased
 from bregmi.inference import Estimate
 from bregmi.inference.information import estimate_with
 from bregmi.inference.methods import TARGETS
@@ -44,7 +43,9 @@ class Problem(Pytree):
             value = jnp.asarray(self.target(key, channel))
             if value.shape != () or value.dtype.kind != "f":
                 raise ValueError(f"target must return a real scalar, not {jax.typeof(value)}")
-            return value, unbiased(value, jnp.zeros_like(value), 0)
+            return value, Estimate(
+                value, jnp.zeros_like(value), value, value, num_samples=jnp.int32(0)
+            )
         keys = [key] if len(self.target) == 1 else jax.random.split(key, len(self.target))
         terms = [
             (weight, estimate_with(each, channel, self.prior, name, self.plan, self.method))
