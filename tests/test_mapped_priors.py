@@ -38,7 +38,8 @@ def test_a_function_is_differentiable_in_what_it_reads():
     covariance = H * [1, 0.25] @ H.T
 
     def information(gain):
-        return bm.mutual_information(KEY, channel, prior.map(lambda x: gain * jnp.log(x)))
+        logs = prior.map(lambda x: gain * jnp.log(x))
+        return bm.mutual_information(KEY, channel, logs, num_samples=16384)
 
     value, slope = jax.value_and_grad(information)(1.0)
     assert_allclose(value, np.linalg.slogdet(np.eye(3) + covariance)[1] / 2, rtol=0.02)

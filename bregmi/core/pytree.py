@@ -58,7 +58,8 @@ class Pytree:
         defaults = {f.name: f.default for f in declared if f.default is not dataclasses.MISSING}
         values = defaults | values
         if set(values) != (names := {field.name for field in declared}):
-            raise ValueError(f"{type(self).__name__} needs exactly the fields {sorted(names)}")
+            kind, given = type(self).__name__, sorted(values)
+            raise ValueError(f"{kind} needs exactly the fields {sorted(names)}, but got {given}")
         for field in declared:
             value = values[field.name]
             if not field.metadata.get("static"):
