@@ -65,22 +65,24 @@ def condition_gaussians(channel: GaussianChannel, prior: Source, target: str) ->
     return Conditioner(condition, pairs.white_means.size + source.dimension)
 
 
-class _Gaussians(WeightedSamples):
-    """Gaussian components in gain form, which inverts no covariance of X and so allows any."""
+class GaussianComponents(WeightedSamples):
+    """Gaussian components in gain form, which inverts no covariance of X and so allows any.
+
+    With G = ΩΦᴴ, each has the mean μ + G `solved` and the covariance Ω − G `precisions` Gᴴ.
+    These and `log_joint` lead with an axis for the noise's components, and one for the source's.
+    """
 
     def __init__(
         self,
         source: GaussianMixture,
         log_joint: Array,
         phi: Array,
-        whitener: Array,
-        white: Array,
-        noise_covs: Array,
+        precisions: Array,
+        solved: Array,
+        **diagnostics: Array,
     ) -> None:
-        super().__init__(source.means[:, None], log_joint.T)
-        self.source, self.phi, self.noise_covs = source, phi, noise_covs
-        self.precisions = adjoint(whitener) @ whitener
-        self.solved = unfused((whitener.conj() * white[..., None]).sum(-2))  # C⁻¹(y − μ)
+        super().__init__(source.means[:, None], log_joint.T, **diagnostics)
+        self.source, self.phi, self.precisions, self.solved = source, phi, precisions, solved
         self.gains = covariance.cross(source.covs, phi)
 
     def mean(self, mask: Array | None = None) -> Array:
@@ -98,6 +100,21 @@ class _Gaussians(WeightedSamples):
         within = covariance.weighted_sum(self.source.covs, total, self.source.dimension)
         within -= jnp.einsum("kai,kbi->ab", self.gains @ explained, self.gains.conj())
         return within + (centred.T * total) @ centred.conj()
+
+
+class _Gaussians(GaussianComponents):
+    def __init__(
+        self,
+        source: GaussianMixture,
+        log_joint: Array,
+        phi: Array,
+        whitener: Array,
+        white: Array,
+        noise_covs: Array,
+    ) -> None:
+        solved = unfused((whitener.conj() * white[..., None]).sum(-2))  # C⁻¹(y − μ)
+        super().__init__(source, log_joint, phi, adjoint(whitener) @ whitener, solved)
+        self.noise_covs = noise_covs
 
     def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
         """Draw from the prior, then move each draw by the gain times its own residual."""

@@ -8,17 +8,20 @@ from bregmi.channels import Channel, check_problem
 from bregmi.conditioners import input_noise
 from bregmi.conditioners.atoms import condition_atoms
 from bregmi.conditioners.base import Conditioner
+from bregmi.conditioners.gaussian_light import condition_gaussian_light
 from bregmi.conditioners.gaussians import condition_gaussians
 from bregmi.conditioners.importance import from_prior_draws, from_proposal
 from bregmi.conditioners.laplace import laplace
 from bregmi.conditioners.latents import has_draws, has_latents
 from bregmi.conditioners.nuts import nuts
 from bregmi.conditioners.push import has_gaussian_output
+from bregmi.conditioners.rates import has_gaussian_light
 from bregmi.conditioners.topics import condition_topics
 from bregmi.core import checks
 from bregmi.estimators import sampled
 from bregmi.estimators.atoms import discrete_information
 from bregmi.estimators.gaussian import gaussian_information
+from bregmi.estimators.gaussian_light import gaussian_light_information
 from bregmi.estimators.gu_goodman import gu_goodman_information
 from bregmi.estimators.input_noise import with_input_noise
 from bregmi.estimators.laplace import laplace_information
@@ -94,6 +97,9 @@ _EXACT = (
 )
 METHODS = (
     *_EXACT,
+    Method(
+        "moment_matching", has_gaussian_light, condition_gaussian_light, gaussian_light_information
+    ),
     Method(
         "adaptive",
         has_latents,

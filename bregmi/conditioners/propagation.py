@@ -1,0 +1,171 @@
+"""Expectation propagation (Minka 2001) for Gaussian light Z ~ N(μ, C) that is clipped and counted.
+
+With u = Z − μ, each row's likelihood is replaced by a Gaussian site exp(ν u − τ u² / 2). The cavity
+N(c, v) of a row is its law given the other sites. A site is right when it gives the cavity the
+same mean and variance as the true likelihood does. With T = diag(τ), A = I + T^½ C T^½,
+a = diag(A⁻¹) and α = C⁻¹ E[u] = T^½ A⁻¹ T^-½ ν,
+
+    v = (1 / a − 1) / τ,    c = C α − v α,
+    log p(y) = Σ log Z − ½ (log det A + Σ log a + α·c),
+
+where Z is the evidence of a row under its cavity (Rasmussen and Williams 2006, eq 3.65, rearranged
+so that nothing large cancels). C is never inverted, so it may be singular. The batch is the last
+axis of every array.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.conditioners.rates import Detector
+from bregmi.conditioners.tilted import Tilted, tilt
+from bregmi.core.xla import computed_once, inner
+
+# Sites are updated together until the marginals move by less than this, in squared deviations.
+# What is left enters `error`. Bright light takes one update, and clipped light two to four.
+_SETTLED, _MOST_UPDATES = 1e-3, 12
+_STEP = 0.8  # of each update; a whole one oscillates when clipped rows are strongly correlated
+_LEAST_PRECISION = 1e-6  # of a site, relative to its cavity. A negative one could make A singular
+
+
+class Cavities(NamedTuple):
+    """What Gaussian sites imply, (m, batch) unless noted."""
+
+    precisions: Array  # τ
+    shifts: Array  # ν
+    inverse: Array  # A⁻¹, (m, m, batch)
+    kept: Array  # a, the share of a cavity's variance that its site leaves
+    log_determinant: Array  # of A, (batch,)
+    pulls: Array  # α
+    centres: Array  # c
+    variances: Array  # v
+
+    @property
+    def means(self) -> Array:
+        """Of u, given all the sites."""
+        return self.centres + self.variances * self.pulls
+
+
+class Approximation(NamedTuple):
+    """The cavities, and each of them times its row's true likelihood."""
+
+    cavities: Cavities
+    tilted: Tilted
+
+    @property
+    def log_evidence(self) -> Array:
+        """log p(y), less the noise model's constant."""
+        sites = self.cavities
+        rows = self.tilted.log_evidence - (jnp.log(sites.kept) + sites.pulls * sites.centres) / 2
+        return rows.sum(0) - sites.log_determinant / 2
+
+    @property
+    def regression(self) -> Array:
+        """H, (m, m, batch): given u_i, the mean of C⁻¹u is α + H[i] ((u_i − c_i) / v_i − α_i)."""
+        root = jnp.sqrt(self.cavities.precisions)
+        return self.cavities.inverse * root * (1 / (root * self.cavities.kept))[:, None]
+
+    def moments(self) -> tuple[Array, Array]:
+        """E[C⁻¹u] and C⁻¹ − Cov[C⁻¹u], with what each site misses added through `regression`."""
+        sites, rows, root = self.cavities, self.regression, jnp.sqrt(self.cavities.precisions)
+        shift, spread = (each / sites.variances for each in self.tilted.moments())
+        mean = sites.pulls + inner(rows, (shift - sites.pulls)[:, None], 0)
+        excess = rows * ((spread - sites.kept) / sites.variances)[:, None]
+        missed = jnp.einsum("ijb,ikb->jkb", excess, rows)
+        return mean, sites.inverse * root * root[:, None] - missed
+
+    @property
+    def error(self) -> Array:
+        """The leading term of the true log-evidence less `log_evidence`.
+
+        It is Σ_{i<j} Σ_{l≤4} ρ_ij^l h_il h_jl / l!, where ρ is the approximation's correlation, and
+        h_il the tilted mean of the Hermite polynomial He_l of its standardised u_i (Opper, Paquet
+        and Winther 2013). The terms l ≤ 2 vanish once the sites are right.
+        """
+        sites, tilted = self
+        scale = jax.lax.rsqrt(sites.variances * sites.kept)
+        x = (tilted.positions + (tilted.start - sites.variances * sites.pulls)) * scale
+        polynomials = (
+            x,
+            (x**2 - 1) / 2**0.5,
+            (x**3 - 3 * x) / 6**0.5,
+            (x**4 - 6 * x**2 + 3) / 24**0.5,
+        )
+        scale *= jax.lax.rsqrt(sites.precisions)
+        is_pair = jnp.tri(len(scale), k=-1, dtype=bool)[..., None]
+        correlations = jnp.where(is_pair, -sites.inverse * scale * scale[:, None], 0)
+        terms = jnp.zeros_like(correlations)
+        for polynomial in polynomials[::-1]:
+            mean = inner(tilted.probs, polynomial, 0)
+            terms = (terms + mean * mean[:, None]) * correlations
+        return terms.sum((0, 1))
+
+
+def propagate(detector: Detector, y: Array, means: Array, covs: Array) -> Approximation:
+    """For readings `y` and light `means`, both (m, batch), and `covs` (m, m, batch)."""
+
+    def matched(centres: Array, variances: Array) -> tuple[Array, Array]:
+        shift, spread = tilt(detector, y, means + centres, variances, rough=True).moments()
+        precisions = jnp.maximum(1 / spread - 1 / variances, _LEAST_PRECISION / variances)
+        return precisions, precisions * (centres + shift) + shift / variances
+
+    def update(state: tuple) -> tuple:
+        number, _, (precisions, shifts), _ = state
+        old = _cavities(covs, precisions, shifts)
+        new_precisions, new_shifts = matched(old.centres, old.variances)
+        more, further = new_precisions - precisions, new_shifts - shifts
+        spread, mean = old.variances * old.kept, old.means
+        change = spread * (further - more * mean) ** 2 + (spread * more) ** 2 / 2
+        # One hopeless member must not keep a whole batch waiting.
+        change = jnp.minimum(change.mean(0), 10 * _SETTLED).mean()
+        return number + 1, change, (precisions + _STEP * more, shifts + _STEP * further), old
+
+    def is_open(state: tuple) -> Array:
+        return (state[0] < _MOST_UPDATES) & (state[1] > _SETTLED)
+
+    sites = matched(jnp.zeros_like(means), _diagonal(covs))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_cavities, covs, *sites))
+    first = jnp.int32(0), jnp.array(jnp.inf, y.dtype), sites, blank
+    cavities = jax.lax.while_loop(is_open, update, first)[-1]
+    tilted = tilt(detector, y, means + cavities.centres, cavities.variances, rough=False)
+    return Approximation(cavities, tilted)
+
+
+def _cavities(covs: Array, precisions: Array, shifts: Array) -> Cavities:
+    root = computed_once(jnp.sqrt(precisions))
+    scaled = covs * root * root[:, None]
+    inverse, log_determinant = _invert(scaled + jnp.eye(len(root), dtype=root.dtype)[..., None])
+    kept = _diagonal(inverse)
+    # 1 − a is also the diagonal of A⁻¹ (A − I), which keeps a weak site from rounding to nothing.
+    removed = jnp.where(kept < 0.9, 1 - kept, inner(inverse, scaled, 0))
+    variances = jnp.maximum(removed / (kept * precisions), 1e-9 * _diagonal(covs))
+    pulls = root * inner(inverse, (shifts / root)[:, None], 0)
+    # Under a strong site, C α is a sum of large terms, and equals (ν − α) / τ.
+    mean = jnp.where(kept < 0.5, (shifts - pulls) / precisions, inner(covs, pulls[:, None], 0))
+    centres = mean - variances * pulls
+    return Cavities(precisions, shifts, inverse, kept, log_determinant, pulls, centres, variances)
+
+
+def _diagonal(matrices: Array) -> Array:
+    return matrices.reshape(-1, matrices.shape[-1])[:: len(matrices) + 1]
+
+
+def _invert(matrices: Array) -> tuple[Array, Array]:
+    """Inverses and log-determinants, by the sweep operator (Goodnight 1979).
+
+    With the batch last, this is several times faster than `factorize` and a product.
+    """
+    index = jnp.arange(len(matrices))[:, None]
+
+    def sweep(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        table, row, logs = carry
+        is_pivot, pivot = index == i, row[i]
+        row = jnp.where(is_pivot, -1, row)
+        table = jnp.where(is_pivot | is_pivot[:, None], 0, table) - row[:, None] * (row / pivot)
+        return table, table[jnp.minimum(i + 1, len(table) - 1)], logs + jnp.log(pivot)
+
+    first = matrices, matrices[0], jnp.zeros_like(matrices[0, 0])
+    table, _, logs = jax.lax.fori_loop(0, len(matrices), sweep, first)
+    return -table, logs

@@ -1,0 +1,89 @@
+"""Information under a Gaussian mixture and photon noise, by the cheaper rule that is accurate.
+
+That is the Gaussian rule of `bright.py` while its error is a small share of the value, and else
+the expectation propagation of `propagation.py`. Where that is in doubt too, the draws of a fixed
+key give the verdict, so that it does not depend on the caller's.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bregmi.channels import Channel
+from bregmi.conditioners.rates import Light, push_light, rounding_error
+from bregmi.core.derivatives import closed_form
+from bregmi.core.draws import Plan
+from bregmi.core.factor import factorize
+from bregmi.core.numerics import in_whole_batch, select
+from bregmi.core.pytree import unchecked_replace
+from bregmi.core.sampling import pilot_key
+from bregmi.estimators.bright import bright_information, gaussian_error
+from bregmi.estimators.labels import LabelInformation, Term
+from bregmi.estimators.propagation import propagated_information
+from bregmi.estimators.result import Estimate, standard_error
+from bregmi.priors import GaussianMixture
+
+# Each rule serves while its estimated error is under this share of the value. docs/methods.md has
+# the errors that were measured at these limits.
+_MOST_GAUSSIAN_ERROR, _MOST_PROPAGATION_ERROR = 0.003, 0.02
+_NEGLIGIBLE = 1e-4  # nats, below which no relative accuracy is asked
+_CLEARLY_GOOD = 0.4  # a share of the limit at which no other key would fail
+
+
+class _Options(NamedTuple):
+    plan: Plan
+    signal: bool
+    num_classes: int
+
+
+class _Result(NamedTuple):
+    term: Term
+    error: Array  # in nats
+    doubt: Array  # the error over its limit
+
+
+def gaussian_light_information(
+    key: Array, channel: Channel, prior: GaussianMixture, target: str, plan: Plan
+) -> Estimate:
+    light, valid = push_light(channel, prior, one_sided=True)
+    signal = target == "signal"
+    constants = key, None if signal else prior.given_labels, valid
+    value, estimate = _rule(light, constants, _Options(plan, signal, prior.num_classes))
+    return unchecked_replace(estimate, value=value)
+
+
+@closed_form
+def _rule(light: Light, constants: Any, options: _Options) -> tuple[Array, Estimate, Light]:
+    (key, labels, valid), (plan, signal, num_classes) = constants, options
+    estimator = LabelInformation(light.weights, labels, num_classes)
+    rounding = rounding_error(light)
+    valid &= jnp.isfinite(factorize(light.covs).root).all()
+
+    def judged(term: Term, error: Array, limit: float) -> _Result:
+        allowed = limit * term.replicates.mean() + _NEGLIGIBLE
+        return _Result(term, error, jnp.nan_to_num(jnp.abs(error / allowed), nan=jnp.inf))
+
+    term = bright_information(key, plan, light, estimator, signal)
+    bright = judged(term, gaussian_error(light) + rounding, _MOST_GAUSSIAN_ERROR)
+    is_done = (bright.doubt <= 1) | ~valid
+
+    def attempt(state: tuple[Array, Array, _Result]) -> tuple[Array, Array, _Result]:
+        number, is_done, best = state
+        chosen = jax.lax.select(number == 0, key, pilot_key())
+        term, error = propagated_information(chosen, plan, light, estimator, signal)
+        found = judged(term, error + rounding, _MOST_PROPAGATION_ERROR)
+        found = select(number == 0, found, best._replace(doubt=found.doubt))
+        return number + 1, is_done | (found.doubt <= _CLEARLY_GOOD), select(is_done, best, found)
+
+    def is_open(state: tuple[Array, Array, _Result]) -> Array:
+        return (state[0] < 2) & ~in_whole_batch(state[1])
+
+    term, error, doubt = jax.lax.while_loop(is_open, attempt, (jnp.int32(0), is_done, bright))[2]
+    value = jnp.maximum(term.replicates.mean(), 0) * jnp.where(valid, 1, jnp.nan)
+    stderr, serves = standard_error(term.replicates, term.stderr_floor), (doubt <= 1) | ~valid
+    lower = jnp.maximum(value - error, 0)
+    estimate = Estimate(value, stderr, lower, value + error, is_resolved=serves)
+    usable = jnp.where(serves & ~jnp.isnan(value), 1, jnp.nan)
+    return value, estimate, jax.tree.map(lambda leaf: leaf * usable, term.gradient)
