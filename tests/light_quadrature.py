@@ -12,12 +12,10 @@ def reading_table(rates, read_noise, full_well):
     if rates.min() > 2000:  # the law is smooth, so every few counts are enough
         counts = counts[:: int(rates.min() ** 0.5 / 2)]
     table = stats.poisson.pmf(counts, rates[:, None])
-    if read_noise is not None:
+    if read_noise is not None and rates.min() <= 2000:  # above, it is under 0.2% of the variance
         held = counts if full_well is None else np.minimum(counts, full_well)
-        step = max(read_noise / 1.5, counts[1] - counts[0])
-        if step == read_noise / 1.5:
-            counts = np.arange(held[0] - 6 * read_noise, held[-1] + 6 * read_noise, step)
-            table = table @ stats.norm.pdf(counts, held[:, None], read_noise)
+        counts = np.arange(held[0] - 6 * read_noise, held[-1] + 6 * read_noise, read_noise / 1.5)
+        table = table @ stats.norm.pdf(counts, held[:, None], read_noise)
     return counts, table / table.sum(1, keepdims=True)
 
 
@@ -77,3 +75,28 @@ class Reference:
             ]
             slopes.append((ends[0] - ends[1]) / (2 * step))
         return np.array(slopes).T.reshape(2, *value.shape)
+
+    def posterior(
+        self, y, phi, dark, weights, means, covs, labels, read_noise=None, full_well=None
+    ):
+        """The mean and covariance of X, the class probabilities and the log-evidence."""
+        joint = self.masses(phi, weights, means, covs)
+        for row, (nodes, _) in enumerate(self.grids):
+            rates = np.maximum(nodes, 0)[:, None] + dark
+            if read_noise is None:
+                likelihood = stats.poisson.pmf(y[row], rates[:, 0])
+            else:
+                counts = np.arange(2 * rates.max() + 50)
+                readings = stats.norm.pdf(
+                    y[row], np.minimum(counts, full_well or np.inf), read_noise
+                )
+                likelihood = stats.poisson.pmf(counts, rates) @ readings
+            joint = np.moveaxis(np.moveaxis(joint, row + 1, -1) * likelihood, -1, row + 1)
+        probs = joint.reshape(len(joint), -1) / joint.sum()
+        gains = covs @ phi.T @ np.linalg.inv(phi @ covs @ phi.T)
+        offsets = self.light.reshape(-1, len(phi)) - (means @ phi.T)[:, None]
+        x = means[:, None] + offsets @ gains.swapaxes(1, 2)
+        mean = np.einsum("ks,ksn->n", probs, x)
+        spread = np.einsum("ks,ksi,ksj->ij", probs, x - mean, x - mean)
+        spread += np.tensordot(probs.sum(1), covs - gains @ phi @ covs, 1)
+        return mean, spread, np.bincount(labels, probs.sum(1)), np.log(joint.sum())

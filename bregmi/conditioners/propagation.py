@@ -13,6 +13,8 @@ so that nothing large cancels). C is never inverted, so it may be singular. The 
 axis of every array.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -23,11 +25,15 @@ from bregmi.conditioners.rates import Detector
 from bregmi.conditioners.tilted import Tilted, tilt
 from bregmi.core.xla import computed_once, inner
 
-# Sites are updated together until the marginals move by less than this, in squared deviations.
-# What is left enters `error`. Bright light takes one update, and clipped light two to four.
-_SETTLED, _MOST_UPDATES = 1e-3, 12
+_MOST_UPDATES = 12  # bright light takes one, and clipped light two to six
 _STEP = 0.8  # of each update; a whole one oscillates when clipped rows are strongly correlated
 _LEAST_PRECISION = 1e-6  # of a site, relative to its cavity. A negative one could make A singular
+_HERMITE: dict[int, Callable[[Array], Array]] = {
+    1: lambda x: x,
+    2: lambda x: x**2 - 1,
+    3: lambda x: x**3 - 3 * x,
+    4: lambda x: x**4 - 6 * x**2 + 3,
+}
 
 
 class Cavities(NamedTuple):
@@ -47,6 +53,17 @@ class Cavities(NamedTuple):
         """Of u, given all the sites."""
         return self.centres + self.variances * self.pulls
 
+    @property
+    def explained(self) -> Array:
+        """C⁻¹ − Cov[C⁻¹u] = T^½ A⁻¹ T^½, (m, m, batch)."""
+        root = jnp.sqrt(self.precisions)
+        return self.inverse * root * root[:, None]
+
+    def log_evidence(self, of_rows: Array) -> Array:
+        """log p(y), less the noise model's constant, from each row's log Z."""
+        rows = of_rows - (jnp.log(self.kept) + self.pulls * self.centres) / 2
+        return rows.sum(0) - self.log_determinant / 2
+
 
 class Approximation(NamedTuple):
     """The cavities, and each of them times its row's true likelihood."""
@@ -56,10 +73,7 @@ class Approximation(NamedTuple):
 
     @property
     def log_evidence(self) -> Array:
-        """log p(y), less the noise model's constant."""
-        sites = self.cavities
-        rows = self.tilted.log_evidence - (jnp.log(sites.kept) + sites.pulls * sites.centres) / 2
-        return rows.sum(0) - sites.log_determinant / 2
+        return self.cavities.log_evidence(self.tilted.log_evidence)
 
     @property
     def regression(self) -> Array:
@@ -69,12 +83,12 @@ class Approximation(NamedTuple):
 
     def moments(self) -> tuple[Array, Array]:
         """E[C⁻¹u] and C⁻¹ − Cov[C⁻¹u], with what each site misses added through `regression`."""
-        sites, rows, root = self.cavities, self.regression, jnp.sqrt(self.cavities.precisions)
+        sites, rows = self.cavities, self.regression
         shift, spread = (each / sites.variances for each in self.tilted.moments())
         mean = sites.pulls + inner(rows, (shift - sites.pulls)[:, None], 0)
         excess = rows * ((spread - sites.kept) / sites.variances)[:, None]
         missed = jnp.einsum("ijb,ikb->jkb", excess, rows)
-        return mean, sites.inverse * root * root[:, None] - missed
+        return mean, sites.explained - missed
 
     @property
     def error(self) -> Array:
@@ -86,25 +100,31 @@ class Approximation(NamedTuple):
         """
         sites, tilted = self
         scale = jax.lax.rsqrt(sites.variances * sites.kept)
-        x = (tilted.positions + (tilted.start - sites.variances * sites.pulls)) * scale
-        polynomials = (
-            x,
-            (x**2 - 1) / 2**0.5,
-            (x**3 - 3 * x) / 6**0.5,
-            (x**4 - 6 * x**2 + 3) / 24**0.5,
+        offset, spread = (
+            tilted.start - sites.variances * sites.pulls,
+            jax.lax.rsqrt(sites.precisions) * scale,
         )
-        scale *= jax.lax.rsqrt(sites.precisions)
         is_pair = jnp.tri(len(scale), k=-1, dtype=bool)[..., None]
-        correlations = jnp.where(is_pair, -sites.inverse * scale * scale[:, None], 0)
+        correlations = jnp.where(is_pair, -sites.inverse * spread * spread[:, None], 0)
+
+        def hermite_mean(order: int) -> Array:
+            return tilted.expect(lambda position: _HERMITE[order]((position + offset) * scale))
+
         terms = jnp.zeros_like(correlations)
-        for polynomial in polynomials[::-1]:
-            mean = inner(tilted.probs, polynomial, 0)
-            terms = (terms + mean * mean[:, None]) * correlations
+        for order in (4, 3, 2, 1):
+            mean = hermite_mean(order)
+            terms = (terms + mean * mean[:, None] / math.factorial(order)) * correlations
         return terms.sum((0, 1))
 
 
-def propagate(detector: Detector, y: Array, means: Array, covs: Array) -> Approximation:
-    """For readings `y` and light `means`, both (m, batch), and `covs` (m, m, batch)."""
+def propagate(
+    detector: Detector, y: Array, means: Array, covs: Array, settled: float
+) -> Approximation:
+    """For readings `y` and light `means`, both (m, batch), and `covs` (m, m, batch).
+
+    All sites are updated together, until the marginals move by less than `settled`, in squared
+    deviations. What is left enters the approximation's `error`.
+    """
 
     def matched(centres: Array, variances: Array) -> tuple[Array, Array]:
         shift, spread = tilt(detector, y, means + centres, variances, rough=True).moments()
@@ -113,27 +133,27 @@ def propagate(detector: Detector, y: Array, means: Array, covs: Array) -> Approx
 
     def update(state: tuple) -> tuple:
         number, _, (precisions, shifts), _ = state
-        old = _cavities(covs, precisions, shifts)
+        old = cavities_of(covs, precisions, shifts)
         new_precisions, new_shifts = matched(old.centres, old.variances)
         more, further = new_precisions - precisions, new_shifts - shifts
         spread, mean = old.variances * old.kept, old.means
         change = spread * (further - more * mean) ** 2 + (spread * more) ** 2 / 2
         # One hopeless member must not keep a whole batch waiting.
-        change = jnp.minimum(change.mean(0), 10 * _SETTLED).mean()
+        change = jnp.minimum(change.mean(0), 10 * settled).mean()
         return number + 1, change, (precisions + _STEP * more, shifts + _STEP * further), old
 
     def is_open(state: tuple) -> Array:
-        return (state[0] < _MOST_UPDATES) & (state[1] > _SETTLED)
+        return (state[0] < _MOST_UPDATES) & (state[1] > settled)
 
     sites = matched(jnp.zeros_like(means), _diagonal(covs))
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_cavities, covs, *sites))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(cavities_of, covs, *sites))
     first = jnp.int32(0), jnp.array(jnp.inf, y.dtype), sites, blank
     cavities = jax.lax.while_loop(is_open, update, first)[-1]
     tilted = tilt(detector, y, means + cavities.centres, cavities.variances, rough=False)
     return Approximation(cavities, tilted)
 
 
-def _cavities(covs: Array, precisions: Array, shifts: Array) -> Cavities:
+def cavities_of(covs: Array, precisions: Array, shifts: Array) -> Cavities:
     root = computed_once(jnp.sqrt(precisions))
     scaled = covs * root * root[:, None]
     inverse, log_determinant = _invert(scaled + jnp.eye(len(root), dtype=root.dtype)[..., None])

@@ -7,6 +7,8 @@ the smooth part between them, gets a Gauss-Legendre rule of its own, so no rule 
 Arrays are (m, batch), or (nodes, m, batch).
 """
 
+from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -15,8 +17,8 @@ import numpy as np
 from jax import Array
 
 from bregmi.conditioners.rates import Detector
+from bregmi.core.numerics import log1p_minus
 from bregmi.core.xla import computed_once, inner, unfused
-from bregmi.noise.exponential import poisson_deviance
 
 # Each rule spans this many deviations either way, which leaves out 6e-7 of the mass. 16 nodes
 # then integrate a Gaussian to 1e-6, and 12 only to 3e-4; cost is in proportion.
@@ -24,31 +26,35 @@ _REACH, _NODES = 5.0, 16
 
 
 class Tilted(NamedTuple):
-    """Nodes at z = c + `start` + `positions`; the first `_NODES` are those of the smooth part."""
+    """Nodes at z = c + `start` + `positions`, for the smooth part and then for each tail."""
 
     start: Array
-    positions: Array
-    probs: Array
+    positions: list[Array]
+    probs: list[Array]
     log_evidence: Array
     rates: Array  # at the smooth part's nodes, and then one for each tail
     log_likelihoods: Array  # at `rates`
 
-    @property
-    def masses(self) -> Array:
-        """The probability of each of `rates`."""
-        tails = self.probs[_NODES:].reshape(-1, _NODES, *self.start.shape).sum(1)
-        return jnp.concatenate([self.probs[:_NODES], tails])
+    def expect(self, function: Callable[[Array], Array]) -> Array:
+        """The mean of a function of the positions."""
+        parts = zip(self.probs, self.positions, strict=True)
+        return reduce(jnp.add, (inner(probs, function(each), 0) for probs, each in parts))
+
+    def mean_of(self, values: Array) -> Array:
+        """The mean of `values`, which are given at `rates`."""
+        parts = zip(self.probs, _by_part(values), strict=True)
+        return reduce(jnp.add, (inner(probs, each, 0) for probs, each in parts))
 
     def moments(self) -> tuple[Array, Array]:
         """The mean of z − c, and the variance."""
-        mean = inner(self.probs, self.positions, 0)
-        return self.start + mean, inner(self.probs, (self.positions - mean) ** 2, 0)
+        mean = self.expect(lambda position: position)
+        return self.start + mean, self.expect(lambda position: (position - mean) ** 2)
 
     def where_lit(self, values: Array) -> tuple[Array, Array]:
         """E[f] and E[f · (z − c)], for f that is `values` on the smooth part and else zero."""
-        terms = self.probs[:_NODES] * values[:_NODES]
+        terms = self.probs[0] * values[:_NODES]
         total = unfused(terms).sum(0)
-        return total, total * self.start + inner(terms, self.positions[:_NODES], 0)
+        return total, total * self.start + inner(terms, self.positions[0], 0)
 
 
 def tilt(detector: Detector, y: Array, centre: Array, variance: Array, rough: bool) -> Tilted:
@@ -67,34 +73,51 @@ def tilt(detector: Detector, y: Array, centre: Array, variance: Array, rough: bo
     low, start, width = (computed_once(each) for each in (low, start, width))
 
     # Nodes are spaced in √z, where a Poisson likelihood is nearly symmetric.
+    ratio = computed_once(jnp.sqrt(low / jnp.maximum(low + width, 1e-30)))
+    unit = width / (1 + ratio)
     nodes, weights = _legendre(y)
-    ratio = jnp.sqrt(low / jnp.maximum(low + width, 1e-30))
-    steps = width / (1 + ratio) * nodes * (2 * ratio + nodes * (1 - ratio))
-    lengths = 2 * width / (1 + ratio) * weights * (ratio + nodes * (1 - ratio)) / deviation
-    parts, light = [(steps, lengths, (start + steps) / deviation)], [low + steps, 0 * low[None]]
-    depths, lengths, scores = _tail(centre / deviation)
-    parts.append((-low - deviation * depths, lengths, scores))
-    if rows.full_well is not None:
-        depths, lengths, scores = _tail((top - centre) / deviation)
-        parts.append((top - low + deviation * depths, lengths, scores))
-        light.append((top + 0 * low)[None])
 
-    rates = rows.rates(jnp.concatenate(light)[..., None])
+    def step(nodes: Array) -> Array:
+        return unit * nodes * (2 * ratio + nodes * (1 - ratio))
+
+    positions, scores = [step(nodes)], [(start + step(nodes)) * (1 / deviation)]
+    lengths = [2 * unit / deviation * weights * (ratio + nodes * (1 - ratio))]
+    edges = [(-1, jnp.zeros_like(low))] + ([] if rows.full_well is None else [(1, top)])
+    # Selecting the tails' light into spare rows is several times faster than concatenating it.
+    light = low + step(jnp.pad(nodes, ((0, len(edges)), (0, 0), (0, 0))))
+    for index, (side, edge) in enumerate(edges, _NODES):
+        depths, length, score = _tail(side * (edge - centre) / deviation)
+        positions.append(edge - low + side * deviation * depths)
+        lengths.append(length)
+        scores.append(score)
+        light = jnp.where(np.arange(len(light))[:, None, None] == index, edge, light)
+
+    rates = rows.rates(light[..., None])
     if rough and rows.full_well is None:
-        logs = -poisson_deviance(counts, rates[..., 0] + read)
+        logs = _rough_log_likelihood(counts, rates[..., 0] + read)
     else:
         logs = rows.noise.log_likelihood(y[..., None], rates)
     logs = computed_once(logs)
-    of_parts = [logs[:_NODES], *logs[_NODES:]]
-    heights = [each - part[2] ** 2 / 2 for each, part in zip(of_parts, parts, strict=True)]
+    heights = [each - score**2 / 2 for each, score in zip(_by_part(logs), scores, strict=True)]
     heights[0] = jnp.where(width > 0, heights[0], -jnp.inf)
-    peak = jnp.stack([each.max(0) for each in heights]).max(0)
-    masses = [part[1] * jnp.exp(each - peak) for each, part in zip(heights, parts, strict=True)]
-    joint = computed_once(jnp.concatenate(masses))
-    total = joint.sum(0)
-    positions = computed_once(jnp.concatenate([part[0] for part in parts]))
+    peak = reduce(jnp.maximum, (each.max(0) for each in heights))
+    pairs = zip(lengths, heights, strict=True)
+    masses = [computed_once(length * jnp.exp(each - peak)) for length, each in pairs]
+    total = reduce(jnp.add, (each.sum(0) for each in masses))
+    probs = [each * (1 / total) for each in masses]
     log_evidence = peak + jnp.log(total / (2 * jnp.pi) ** 0.5)
-    return Tilted(start, positions, joint / total, log_evidence, rates[..., 0], logs)
+    return Tilted(start, positions, probs, log_evidence, rates[..., 0], logs)
+
+
+def _by_part(values: Array) -> list[Array]:
+    return [values[:_NODES], *values[_NODES:]]
+
+
+def _rough_log_likelihood(counts: Array, rates: Array) -> Array:
+    """Poisson's, up to a constant and to five digits, with one logarithm."""
+    origin = jnp.maximum(counts, 1)
+    relative, logs = (rates - origin) * (1 / origin), jnp.log(rates * (1 / origin))
+    return counts * log1p_minus(relative, logs) + (counts - origin) * relative
 
 
 def _legendre(like: Array) -> tuple[Array, Array]:

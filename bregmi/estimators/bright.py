@@ -57,14 +57,15 @@ def _noise_entropies(light: Light) -> Array:
     return (jnp.log(variances) + jnp.log1p(-squared_step) / 6).sum(-1) / 2
 
 
-def gaussian_error(light: Light) -> Array:
+def gaussian_error(light: Light, signal: bool) -> Array:
     """About how many nats of entropy Gaussian readings get wrong.
 
     Skew costs ‖κ‖² / 12 (Comon 1994), where κ is the third cumulant after whitening. Here
 
         κ_ijl = δ_ij C_il + δ_il C_ij + δ_jl C_ij + δ_ijl (μ_i + λ_i).
 
-    A row that is clipped, or fills its well, loses its own information and about one nat more.
+    A row that is clipped, or fills its well, loses about a nat, and for the signal all that it
+    would have said of its own light.
     """
     detector, covs, spreads = light.detector, light.covs, diagonals(light.covs)
     rates, variances = detector.rates(light.means), detector.variances(light.means)
@@ -76,5 +77,5 @@ def gaussian_error(light: Light) -> Array:
     clipped = ndtr(-light.means * jax.lax.rsqrt(spreads))
     if detector.full_well is not None:
         clipped += ndtr((rates - detector.full_well) * jax.lax.rsqrt(spreads + rates))
-    losses = 1 + jnp.log1p(spreads / variances) / 2
+    losses = 1 + signal * jnp.log1p(spreads / variances) / 2
     return light.weights @ (jnp.abs(skew) + (clipped * losses).sum(-1))

@@ -33,8 +33,10 @@ from bregmi.estimators.mixture_scores import about
 from bregmi.noise import NoiseModel
 
 # Each draw's components are visited from the likeliest down, until a round of visits finds less
-# than this share of the posterior. It costs about as many nats, and in bright light saves 85%.
+# than this share of the posterior. It costs a few times as many nats.
 _NEGLIGIBLE_SHARE = 5e-4
+# See `propagate`. Each tenfold tightening costs about one more update.
+_SETTLED = 1e-3
 
 
 class _Visit(NamedTuple):
@@ -129,24 +131,24 @@ def _ranking(light: Light, estimator: LabelInformation) -> Callable[[Array, Arra
 
 def _visit(light: Light, y: Array, components: Array) -> tuple[_Visit, Array]:
     covs = computed_once(jnp.moveaxis(light.covs[components], 0, -1))
-    fit = propagate(light.detector, y, light.means[components].T, covs)
+    fit = propagate(light.detector, y, light.means[components].T, covs, _SETTLED)
     (sites, tilted), noise = fit, light.detector.by_row().noise
-    y, rates, masses = y[..., None], tilted.rates[..., None], tilted.masses
+    y, rates = y[..., None], tilted.rates[..., None]
     statistics = computed_once(noise.statistic(y, rates))
-    statistic = inner(masses, statistics[..., 0], 0)[..., None]
-    ones, none = jnp.ones_like(rates), jnp.zeros_like(masses)
+    statistic = tilted.mean_of(statistics[..., 0])[..., None]
+    ones, none = jnp.ones_like(rates), jnp.zeros_like(tilted.rates)
     velocities = jax.grad(noise.surrogate, 1)(y, rates, ones, none)[..., 0]
     slopes = velocities * noise.contrast(statistics - statistic, statistics, statistic)[..., 0]
 
     def means_of(values: Array) -> Array:
         lit, moment = tilted.where_lit(values)
         spread = moment / sites.variances - lit * sites.pulls
-        return jnp.stack([inner(masses, values, 0), lit, spread])
+        return jnp.stack([tilted.mean_of(values), lit, spread])
 
     visit = _Visit(
         fit.log_evidence,
         fit.error,
-        inner(masses, tilted.log_likelihoods, 0).sum(0) - fit.log_evidence,
+        tilted.mean_of(tilted.log_likelihoods).sum(0) - fit.log_evidence,
         tilted.log_evidence,
         statistic[..., 0],
         sites.pulls,
