@@ -89,3 +89,13 @@ def test_a_gaussian_mixture_under_photon_noise(sigma):
     assert abs(belief.class_probs[1] - joint[1] / joint.sum()) < 0.02
     if not sigma:  # some draws are negative, and only the first feature tells the classes apart
         assert experiment.propose(KEY, target="class", steps=60)[0, 0] > 1.35
+
+
+def test_a_subclass_keeps_its_own_rates():
+    class Saturating(bm.PoissonChannel):
+        def rates(self, x):
+            return 5 * jnp.tanh(super().rates(x) / 5)
+
+    experiment = bm.Experiment(Saturating(ROWS[:1], 0.1), PRIOR).update(ROWS[0], 2)
+    rates = 5 * np.tanh((ATOMS @ ROWS[:1].T + 0.1) / 5)
+    assert_bayes(experiment, stats.poisson.logpmf(2, rates))

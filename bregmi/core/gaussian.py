@@ -17,7 +17,7 @@ def squared_norm(vectors: Array, axis: int) -> Array:
 
 def log_density(white: Array, half_logdet: Array, axis: int = -1) -> Array:
     """log N(y; μ, L Lᴴ) less `log_constant`, from L⁻¹(y − μ) along `axis` and log det L."""
-    return -real_coordinates(white) * (squared_norm(white, axis) / 2 + half_logdet)
+    return real_coordinates(white) * (-squared_norm(white, axis) / 2 - half_logdet)
 
 
 def log_constant(y: Array) -> float:
