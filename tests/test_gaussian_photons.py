@@ -83,6 +83,7 @@ def check_information(key, model, names, targets=TARGETS):
         (3, 0, 0.7, 0.1),
         (10, 0, 0.7, 3.0),
         (300, 0, 0.2, 0.1),
+        (30, 0, 0.2, 0.0),
         (3, 7, 0.5, 0.1),
         (100, 7, 0.5, 0.1),
         (1000, 2.5, 0.2, 0.1),
@@ -117,6 +118,16 @@ def test_a_repeated_row_is_one_row_with_all_the_light(key):
         double = single | {"phi": np.tile(single["phi"] / 2, (2, 1)), "dark": 0.05}
         found = [value_and_gradient(key, as_arrays(double), target)[0] for target in TARGETS]
         np.testing.assert_allclose(found, expected, rtol=0.02)
+
+
+def test_many_rows_that_are_clipped_together(key):
+    """Their sites overshoot together. One Gaussian, so that the signal has no label to find."""
+    model = model_of(30, offset=1.5, rows=1, dark=2.4)
+    model |= {"weights": np.ones(1), "means": model["means"][:1], "covs": COVS[:1]}
+    expected = reference_of(model, 2000).information(**model, labels=LABELS[:1])[0]
+    channel = bm.PoissonChannel(np.tile(model["phi"] / 24, (24, 1)), 0.1)
+    found = bm.mutual_information(key, channel, bm.GaussianMixture([1.0], model["means"], COVS[:1]))
+    assert found == pytest.approx(expected, rel=0.02)
 
 
 def test_what_float32_cannot_hold_is_refused_on_every_key():

@@ -25,8 +25,10 @@ from bregmi.conditioners.rates import Detector
 from bregmi.conditioners.tilted import Tilted, tilt
 from bregmi.core.xla import computed_once, inner
 
-_MOST_UPDATES = 12  # bright light takes one, and clipped light two to six
-_STEP = 0.8  # of each update; a whole one oscillates when clipped rows are strongly correlated
+_MOST_UPDATES = 32  # bright light takes one, and clipped light two to ten
+# The share of an update that is taken. Clipped rows that are strongly correlated overshoot
+# together, so it shrinks whenever an update turns back, and then recovers.
+_FIRST_STEP, _SHRINKAGE, _RECOVERY = 0.8, 0.5, 1.2
 _LEAST_PRECISION = 1e-6  # of a site, relative to its cavity. A negative one could make A singular
 _HERMITE: dict[int, Callable[[Array], Array]] = {
     1: lambda x: x,
@@ -117,6 +119,16 @@ class Approximation(NamedTuple):
         return terms.sum((0, 1))
 
 
+class _State(NamedTuple):
+    number: Array
+    change: Array
+    step: Array
+    pushes: Array  # how far the last update would move each row, in its own deviations
+    precisions: Array
+    shifts: Array
+    cavities: Cavities  # before that update
+
+
 def propagate(
     detector: Detector, y: Array, means: Array, covs: Array, settled: float
 ) -> Approximation:
@@ -131,26 +143,40 @@ def propagate(
         precisions = jnp.maximum(1 / spread - 1 / variances, _LEAST_PRECISION / variances)
         return precisions, precisions * (centres + shift) + shift / variances
 
-    def update(state: tuple) -> tuple:
-        number, _, (precisions, shifts), _ = state
-        old = cavities_of(covs, precisions, shifts)
-        new_precisions, new_shifts = matched(old.centres, old.variances)
-        more, further = new_precisions - precisions, new_shifts - shifts
-        spread, mean = old.variances * old.kept, old.means
-        change = spread * (further - more * mean) ** 2 + (spread * more) ** 2 / 2
-        # One hopeless member must not keep a whole batch waiting.
-        change = jnp.minimum(change.mean(0), 10 * settled).mean()
-        return number + 1, change, (precisions + _STEP * more, shifts + _STEP * further), old
+    def update(state: _State) -> _State:
+        old = cavities_of(covs, state.precisions, state.shifts)
+        precisions, shifts = matched(old.centres, old.variances)
+        more, further = precisions - old.precisions, shifts - old.shifts
+        pushes = (further - more * old.means) * jnp.sqrt(old.variances * old.kept)
+        turns = inner(pushes, state.pushes, 0) < 0
+        step = jnp.minimum(state.step * jnp.where(turns, _SHRINKAGE, _RECOVERY), _FIRST_STEP)
+        change = jnp.minimum(_unsettled(old, more, pushes), 1).mean()
+        precisions, shifts = old.precisions + step * more, old.shifts + step * further
+        return _State(state.number + 1, change, step, pushes, precisions, shifts, old)
 
-    def is_open(state: tuple) -> Array:
-        return (state[0] < _MOST_UPDATES) & (state[1] > settled)
+    def is_open(state: _State) -> Array:
+        return (state.number < _MOST_UPDATES) & (state.change > settled)
 
-    sites = matched(jnp.zeros_like(means), _diagonal(covs))
+    zeros, ones = jnp.zeros_like(means), jnp.ones_like(means[0])
+    sites = matched(zeros, _diagonal(covs))
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(cavities_of, covs, *sites))
-    first = jnp.int32(0), jnp.array(jnp.inf, y.dtype), sites, blank
-    cavities = jax.lax.while_loop(is_open, update, first)[-1]
+    first = _State(jnp.int32(0), ones[0], ones, zeros, *sites, blank)
+    cavities = jax.lax.while_loop(is_open, update, first).cavities
     tilted = tilt(detector, y, means + cavities.centres, cavities.variances, rough=False)
     return Approximation(cavities, tilted)
+
+
+def _unsettled(sites: Cavities, more: Array, pushes: Array) -> Array:
+    """An update's size: a typical row's squared move, and the term l = 1 of the `error`.
+
+    That term matters when many correlated rows all move a little, in the same direction.
+    """
+    spread = sites.variances * sites.kept
+    moves = pushes**2 + (spread * more) ** 2 / 2
+    pushes *= jax.lax.rsqrt(spread * sites.precisions)
+    is_pair = jnp.tri(len(more), k=-1, dtype=bool)[..., None]
+    pairs = inner(jnp.where(is_pair, sites.inverse, 0), pushes[:, None], 0)
+    return moves.mean(0) + jnp.abs(inner(pairs, pushes, 0))
 
 
 def cavities_of(covs: Array, precisions: Array, shifts: Array) -> Cavities:

@@ -78,7 +78,9 @@ def _rule(light: Light, constants: Any, options: _Options) -> tuple[Array, Estim
         chosen = jax.lax.select(number == 0, key, pilot_key())
         term, error = propagated_information(chosen, plan, light, estimator, signal)
         found = judged(term, error + rounding, _MOST_PROPAGATION_ERROR)
-        found = select(number == 0, found, best._replace(doubt=found.doubt))
+        # The caller's own draws stand, unless they alone are in doubt.
+        stands = (number > 0) & ((best.doubt <= 1) | (found.doubt > 1))
+        found = select(stands, best._replace(doubt=found.doubt), found)
         return number + 1, is_done | (found.doubt <= _CLEARLY_GOOD), select(is_done, best, found)
 
     def is_open(state: tuple[Array, Array, _Result]) -> Array:
