@@ -71,8 +71,6 @@ def check_information(key, model, names, targets=TARGETS):
         index = TARGETS.index(target)
         assert value == pytest.approx(values[index], rel=0.02)
         errors |= {(target, name): distance(gradient[name], slopes[name][index]) for name in names}
-        print(target, f"{value / values[index] - 1:+.4f}", end=" ")
-    print({k[0][0] + k[1]: round(float(v), 3) for k, v in errors.items()})
     assert max(errors.values()) < 0.05, errors
 
 
