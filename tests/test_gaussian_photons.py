@@ -118,14 +118,19 @@ def test_a_repeated_row_is_one_row_with_all_the_light(key):
         np.testing.assert_allclose(found, expected, rtol=0.02)
 
 
-def test_many_rows_that_are_clipped_together(key):
-    """Their sites overshoot together. One Gaussian, so that the signal has no label to find."""
-    model = model_of(30, offset=1.5, rows=1, dark=2.4)
-    model |= {"weights": np.ones(1), "means": model["means"][:1], "covs": COVS[:1]}
+def test_many_rows_that_are_clipped_together_are_right_or_refused(key):
+    def repeated(counts, offset):
+        model = model_of(counts, offset, rows=1, dark=2.4)
+        model |= {"weights": np.ones(1), "means": model["means"][:1], "covs": COVS[:1]}
+        channel = bm.PoissonChannel(np.tile(model["phi"] / 24, (24, 1)), 0.1)
+        return model, channel, bm.GaussianMixture([1.0], model["means"], COVS[:1])
+
+    model, *problem = repeated(30, 3)
     expected = reference_of(model, 2000).information(**model, labels=LABELS[:1])[0]
-    channel = bm.PoissonChannel(np.tile(model["phi"] / 24, (24, 1)), 0.1)
-    found = bm.mutual_information(key, channel, bm.GaussianMixture([1.0], model["means"], COVS[:1]))
-    assert found == pytest.approx(expected, rel=0.02)
+    assert bm.estimate(key, *problem).value == pytest.approx(expected, rel=0.02)
+    for counts in (3, 30):
+        for seed in range(3):
+            assert not bm.estimate(jax.random.key(seed), *repeated(counts, 0.3)[1:]).resolved
 
 
 def test_what_float32_cannot_hold_is_refused_on_every_key():

@@ -25,12 +25,15 @@ from bregmi.estimators.propagation import propagated_information
 from bregmi.estimators.result import Estimate, standard_error
 from bregmi.priors import GaussianMixture
 
-# Each rule serves while its estimated error is under this share of the value. Against quadrature,
-# the Gaussian rule's gradient was within 2% for the signal and 4% for the class at these limits.
+# The Gaussian rule serves while its estimated error is under this share of the value. Against
+# quadrature, its gradient was within 2% for the signal and 4% for the class at these limits.
 # The class needs the tighter one, as skew moves the boundaries between classes to first order.
-_MOST_SIGNAL_ERROR, _MOST_CLASS_ERROR, _MOST_PROPAGATION_ERROR = 0.01, 0.004, 0.02
+_MOST_SIGNAL_ERROR, _MOST_CLASS_ERROR = 0.01, 0.004
+# The same for expectation propagation, whose estimate sees only pairs of rows. Fitted priors
+# stayed under half of this; 24 copies of one heavily clipped row were 8% off just above it.
+_MOST_PROPAGATION_ERROR = 0.01
 _NEGLIGIBLE = 1e-4  # nats, below which no relative accuracy is asked
-_CLEARLY_GOOD = 0.4  # a share of the limit at which no other key would fail
+_CLEARLY_GOOD = 0.6  # a share of the limit at which no other key would fail
 
 
 class _Options(NamedTuple):

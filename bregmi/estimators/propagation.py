@@ -89,10 +89,12 @@ def propagated_information(
         in_noise = _noise_gradient(detector, y, rates.T, gains * weight * ratio)
         in_detector = Detector(in_rates.sum((0, 2)), in_noise)
         gradient = Light(posterior.weights_gradient, in_light.sum(-1), in_covs, in_detector)
-        # An error δ_k in log p(y | k) moves the posterior, and for the signal the gain too.
+        # An error δ_k in log p(y | k) moves the posterior, and for the signal the gain too. There
+        # its signs must not cancel, as they do not in the terms that δ leaves out.
         centred = posterior.gains - (posterior.probs * posterior.gains).sum(0)
-        error = (shares * jnp.clip(visits.error, -10, 10) * (centred - signal)).sum(0)
-        series = jnp.concatenate([posterior.series, jnp.stack([within.sum(0), error])])
+        errors = shares * jnp.clip(visits.error, -10, 10)
+        moved, sizes = (errors * centred).sum(0), signal * jnp.abs(errors).sum(0)
+        series = jnp.concatenate([posterior.series, jnp.stack([within.sum(0), moved, sizes])])
         return series, (gradient, within.sum(1), shares.sum(1))
 
     options = {"dimension": 1 + m + noise.uniforms_per_row * m, "dtype": light.means.dtype}
@@ -102,7 +104,8 @@ def propagated_information(
     within /= jnp.maximum(shares, tiny(shares))
     gradient = gradient._replace(weights=gradient.weights + within)
     term = estimator.term(series[:2], plan.num_samples, gradient)
-    return term._replace(replicates=term.replicates + series[2]), jnp.abs(series[3].mean())
+    error = jnp.abs(series[3].mean()) + series[4].mean()
+    return term._replace(replicates=term.replicates + series[2]), error
 
 
 def _ranking(light: Light, estimator: LabelInformation) -> Callable[[Array, Array], Array]:
