@@ -31,7 +31,7 @@ def is_traced(tree: Any) -> bool:
 
 
 def are_concrete(tree: Any) -> bool:
-    """Whether what is computed from `tree` here will have numbers, as it does under eager `grad`."""
+    """Whether what is computed from `tree` here will have numbers, as under an eager `grad`."""
     tracers = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
     # Under `jit`, even an operation on constants is traced.
     leaves = [*tracers, jnp.logical_not(False)]

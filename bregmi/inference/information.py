@@ -85,7 +85,7 @@ def estimate_with(
 def _quickest(
     key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: Method, bare: bool
 ) -> Estimate:
-    """Outside `jit` and `vmap`, the costly samplers are compiled only for problems that need them."""
+    """Outside `jit` and `vmap`, the costly samplers compile only for problems that need them."""
     if method.first_try is not None and checks.are_concrete((key, channel, prior)):
         quick = method._replace(estimator=method.first_try)
         result = _run(key, channel, prior, target, plan, quick, bare)

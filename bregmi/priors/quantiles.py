@@ -45,7 +45,7 @@ def look_up(table: Array, normals: Array) -> Array:
 
 
 def quantile_function(law: Any) -> Partial:
-    """From normals of the batch shape of `law` to its draws, by way of its unconstrained support."""
+    """From normals of the batch shape of `law` to its draws, with its support unconstrained."""
     from numpyro.distributions.transforms import biject_to
 
     def log_density(law: Any, u: Array) -> Array:
