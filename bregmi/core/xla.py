@@ -1,4 +1,8 @@
-"""Small operations, written so that XLA compiles them rightly and quickly on a CPU."""
+"""Code that exists only to work round XLA's CPU backend. All of it was measured on jax 0.10.2.
+
+Two are faults: sums of broadcast products can be miscompiled (jax#39103, a regression in 0.10.2),
+and batched LAPACK calls can deadlock (jaxlib 0.10.0 to 0.11.0). The rest only save time.
+"""
 
 from collections.abc import Callable
 
