@@ -8,14 +8,17 @@ full. So Theorem 1 of Wang et al. holds with
     g = p(y + 1 | μ) / p(y | μ),    θ = log,    v = P(N < W | y, μ).
 """
 
+import functools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bregmi.core.numerics import epsilon
 from bregmi.core.sampling import normal_quantile
-from bregmi.core.xla import log_sum
-from bregmi.noise.base import NoiseModel, weighted_sum
+from bregmi.core.xla import computed_once
+from bregmi.noise.base import NoiseModel
 from bregmi.noise.exponential import PoissonNoise, log_ratio, poisson_deviance
 
 _SHOT = PoissonNoise()
@@ -27,6 +30,15 @@ _TERMS = 10
 _LARGEST_LOG = 75.0  # of g
 
 
+class _Reading(NamedTuple):
+    """For each row, given its y and μ."""
+
+    log_density: Array
+    ratio: Array  # g
+    unfilled: Array  # P(N < W)
+    squared_noise: Array  # E (σε)²
+
+
 class CameraNoise(NoiseModel):
     """Shot noise, then a full well, then read noise. Both are in electrons, scalars or (m,)."""
 
@@ -34,7 +46,7 @@ class CameraNoise(NoiseModel):
     full_well: Array | None
 
     uniforms_per_row = 2
-    width = _TERMS
+    width = 2
     counts_photons = True
 
     @property
@@ -54,7 +66,7 @@ class CameraNoise(NoiseModel):
         return self._held(counts) + self._sigma * normal_quantile(read), weights
 
     def log_likelihood(self, y: Array, means: Array) -> Array:
-        return self._log_density(y, means)[0].sum(-1)
+        return self._reading(y, means).log_density.sum(-1)
 
     def log_constant(self, y: Array) -> Array:
         """Puts the true read noise back in the density; with none, it is a probability."""
@@ -73,16 +85,18 @@ class CameraNoise(NoiseModel):
         return jnp.sqrt(means + self._sigma**2)
 
     def statistic(self, y: Array, means: Array) -> Array:
-        logs = self._log_density(y + 1, means)[0] - self._log_density(y, means)[0]
-        return jnp.exp(jnp.clip(logs, -_LARGEST_LOG, _LARGEST_LOG))
+        return self._reading(y, means).ratio
 
     def contrast(self, offset: Array, value: Array, origin: Array) -> Array:
         return log_ratio(offset, value, origin)
 
     def surrogate(self, y: Array, means: Array, slopes: Array, gains: Array) -> Array:
-        logs, unfilled = self._log_density(y, jax.lax.stop_gradient(means))
-        velocity = jax.lax.stop_gradient(unfilled)
-        return (slopes * velocity * means).sum() + weighted_sum(gains, logs.sum(-1))
+        reading = jax.lax.stop_gradient(self)._reading(y, jax.lax.stop_gradient(means))
+        sigma = jax.lax.stop_gradient(self._sigma)
+        score = (reading.squared_noise / sigma**2 - 1) / sigma  # of the read noise
+        return (slopes * reading.unfilled * means).sum() + (
+            gains[..., None] * score * self._sigma
+        ).sum()
 
     # Proposals take the read noise as a dark current of σ², which has the same variance.
 
@@ -100,31 +114,48 @@ class CameraNoise(NoiseModel):
         says = jnp.where(is_full, jax.nn.sigmoid(-2 * excess), 1)
         return says * slope, says * curvature
 
-    def _log_density(self, y: Array, means: Array) -> tuple[Array, Array | float]:
-        """log p(y | μ) for each row, and P(N < W | y, μ)."""
-        below = self._log_sum_below(y, means)
-        if self.full_well is None:
-            return below, 1.0
-        full = _log_upper_tail(self.full_well, means) + _log_normal(y - self.full_well, self._sigma)
-        total = jnp.logaddexp(below, full)
-        return total, jnp.exp(below - total)
+    def _reading(self, y: Array, means: Array) -> _Reading:
+        """The sum over n < W is taken from every h-th term about the largest, times h.
 
-    def _log_sum_below(self, y: Array, means: Array) -> Array:
-        """The sum over n < W, from evenly spaced terms about the largest.
-
-        A smooth peak of width s is summed to within exp(−2π² s² / h²) by every h-th term, times h.
+        That sums a smooth peak of width s to within about exp(−2π² s² / h²).
         """
-        sigma = self._sigma
-        counts, stride = jax.lax.stop_gradient(self._nodes(y, means))
-        inverse = 1 / jnp.maximum(counts, 1)
-        stirling = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1600))
-        gap = jnp.where(counts > 0, stirling - jnp.log(inverse / (2 * jnp.pi)) / 2, 0)
-        terms = -poisson_deviance(counts, means) - gap - ((y - counts) / sigma) ** 2 / 2
-        terms = jnp.where(counts < 0, -jnp.inf, terms)
-        return log_sum(terms, 0) + jnp.log(stride / (sigma * (2 * jnp.pi) ** 0.5))
+        sigma, (top, stride) = self._sigma, jax.lax.stop_gradient(self._nodes(y, means))
+        counts = [top - index * stride for index in range(_TERMS)]
+        logs = [_log_term(n, means) - ((y - n) / sigma) ** 2 / 2 for n in counts]
+        largest = computed_once(jax.lax.stop_gradient(functools.reduce(jnp.maximum, logs)))
+        terms = [
+            jnp.exp(log - largest) * jax.lax.rsqrt(jnp.where(n > 0, 2 * jnp.pi * n, 1))
+            for log, n in zip(logs, counts, strict=True)
+        ]
+        total = computed_once(sum(terms))
+
+        def mean(values: list[Array]) -> Array:
+            return sum(term * value for term, value in zip(terms, values, strict=True)) / total
+
+        below = largest + jnp.log(total * stride) + _log_normal(0 * sigma, sigma)
+        # Pois(n + 1) = Pois(n) μ / (n + 1), so p(y + 1) has the same terms, and one for no count.
+        ratio = means * mean([1 / jnp.maximum(n + 1, 1) for n in counts])
+        others, squared_noise = (
+            _log_normal(y + 1, sigma) - means,
+            mean([(y - n) ** 2 for n in counts]),
+        )
+        log_density, unfilled = below, jnp.ones_like(below)
+        if (well := self.full_well) is not None:
+            log_density = jnp.logaddexp(
+                below, _log_upper_tail(well, means) + _log_normal(y - well, sigma)
+            )
+            unfilled = jnp.exp(below - log_density)
+            others = jnp.logaddexp(
+                others, _log_upper_tail(well + 1, means) + _log_normal(y + 1 - well, sigma)
+            )
+            squared_noise = unfilled * squared_noise + (1 - unfilled) * (y - well) ** 2
+        ratio = unfilled * ratio + jnp.exp(
+            jnp.clip(others - log_density, -_LARGEST_LOG, _LARGEST_LOG)
+        )
+        return _Reading(log_density, computed_once(ratio), unfilled, squared_noise)
 
     def _nodes(self, y: Array, means: Array) -> tuple[Array, Array]:
-        """Counts (terms, ...), some of which may be negative, and their spacing."""
+        """The highest count of the sum, and the spacing below it. Counts may run below zero."""
         variance = self._sigma**2
         # The largest term has n + σ² log((n + ½) / μ) = y. Newton's method in log(n + ½) falls to
         # that root from any start above it, and the root lies between μ and y + ½.
@@ -136,6 +167,7 @@ class CameraNoise(NoiseModel):
             size = jnp.maximum(
                 size * jnp.maximum(1 - step, jnp.exp(-jnp.maximum(3 * step, 0))), 0.1
             )
+        size = computed_once(size)
         width = jax.lax.rsqrt(1 / size + 1 / variance)
         stride = jnp.maximum(jnp.floor(0.75 * width + 0.9), 1)
         stride = jnp.maximum(stride, 2 * epsilon(size) * size)
@@ -145,8 +177,17 @@ class CameraNoise(NoiseModel):
             # The midpoint rule, whose last cell ends at the well.
             last = self.full_well - (stride + 1) / 2
             top = last - stride * jnp.maximum(jnp.floor((last - top) / stride), 0)
-        index = jnp.arange(_TERMS, dtype=y.dtype).reshape(-1, *[1] * top.ndim)
-        return top - index * stride, stride
+        return computed_once(top), computed_once(stride)
+
+
+def _log_term(n: Array, means: Array) -> Array:
+    """log(Pois(n; μ) √(2πn)) by Stirling's series, which is within 1e-4 from n = 1; −μ at n = 0."""
+    positive = jnp.maximum(n, 1)
+    inverse = 1 / positive
+    stirling = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1600))
+    ratio = jnp.maximum((positive - means) / means, -1 + epsilon(n))
+    logs = (positive - means) - positive * jnp.log1p(ratio) - stirling
+    return jnp.where(n > 0, logs, jnp.where(n == 0, -means, -1e30))
 
 
 def _log_normal(offset: Array, sigma: Array) -> Array:
