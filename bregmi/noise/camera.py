@@ -8,7 +8,6 @@ full. So Theorem 1 of Wang et al. holds with
     g = p(y + 1 | μ) / p(y | μ),    θ = log,    v = P(N < W | y, μ).
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -115,30 +114,10 @@ class CameraNoise(NoiseModel):
         return says * slope, says * curvature
 
     def _reading(self, y: Array, means: Array) -> _Reading:
-        """The sum over n < W is taken from every h-th term about the largest, times h.
-
-        That sums a smooth peak of width s to within about exp(−2π² s² / h²).
-        """
-        sigma, (top, stride) = self._sigma, jax.lax.stop_gradient(self._nodes(y, means))
-        counts = [top - index * stride for index in range(_TERMS)]
-        logs = [_log_term(n, means) - ((y - n) / sigma) ** 2 / 2 for n in counts]
-        largest = computed_once(jax.lax.stop_gradient(functools.reduce(jnp.maximum, logs)))
-        terms = [
-            jnp.exp(log - largest) * jax.lax.rsqrt(jnp.where(n > 0, 2 * jnp.pi * n, 1))
-            for log, n in zip(logs, counts, strict=True)
-        ]
-        total = computed_once(sum(terms))
-
-        def mean(values: list[Array]) -> Array:
-            return sum(term * value for term, value in zip(terms, values, strict=True)) / total
-
-        below = largest + jnp.log(total * stride) + _log_normal(0 * sigma, sigma)
+        sigma = self._sigma
+        below, inverse, squared_noise = _sum_below_well(y, means, sigma, self.full_well)
         # Pois(n + 1) = Pois(n) μ / (n + 1), so p(y + 1) has the same terms, and one for no count.
-        ratio = means * mean([1 / jnp.maximum(n + 1, 1) for n in counts])
-        others, squared_noise = (
-            _log_normal(y + 1, sigma) - means,
-            mean([(y - n) ** 2 for n in counts]),
-        )
+        ratio, others = means * inverse, _log_normal(y + 1, sigma) - means
         log_density, unfilled = below, jnp.ones_like(below)
         if (well := self.full_well) is not None:
             log_density = jnp.logaddexp(
@@ -154,33 +133,56 @@ class CameraNoise(NoiseModel):
         )
         return _Reading(log_density, computed_once(ratio), unfilled, squared_noise)
 
-    def _nodes(self, y: Array, means: Array) -> tuple[Array, Array]:
-        """The highest count of the sum, and the spacing below it. Counts may run below zero."""
-        variance = self._sigma**2
-        # The largest term has n + σ² log((n + ½) / μ) = y. Newton's method in log(n + ½) falls to
-        # that root from any start above it, and the root lies between μ and y + ½.
-        size = jnp.maximum(means, y + 0.5)
-        for _ in range(4):
-            excess = size - 0.5 - y + variance * jnp.log(size / means)
-            # In n itself the step would overshoot below zero; the geometric one cannot.
-            step = excess / (size + variance)
-            size = jnp.maximum(
-                size * jnp.maximum(1 - step, jnp.exp(-jnp.maximum(3 * step, 0))), 0.1
-            )
-        size = computed_once(size)
-        width = jax.lax.rsqrt(1 / size + 1 / variance)
-        stride = jnp.maximum(jnp.floor(0.75 * width + 0.9), 1)
-        stride = jnp.maximum(stride, 2 * epsilon(size) * size)
-        lowest = jnp.maximum(jnp.round(size - 0.5 - stride * (_TERMS - 1) / 2), 0)
-        top = lowest + stride * (_TERMS - 1)
-        if self.full_well is not None:
-            # The midpoint rule, whose last cell ends at the well.
-            last = self.full_well - (stride + 1) / 2
-            top = last - stride * jnp.maximum(jnp.floor((last - top) / stride), 0)
-        return computed_once(top), computed_once(stride)
+
+def _sum_below_well(y: Array, means: Array, sigma: Array, well: Array | None) -> tuple[Array, ...]:
+    """log Σ Pois(n; μ) N(y; n, σ²) over n < W, and the means of 1 / (n + 1) and (y − n)² in it.
+
+    Every h-th term is taken about the largest, times h. That sums a smooth peak of width s to
+    within about exp(−2π² s² / h²).
+    """
+    arrays = jnp.broadcast_arrays(y, means, sigma, *([] if well is None else [well]))
+    # XLA vectorises a loop over flat arrays, but not over a short last axis.
+    y, means, sigma, *limit = (array.ravel() for array in arrays)
+    top, stride, peak = jax.lax.stop_gradient(_nodes(y, means, sigma, *limit))
+
+    def log_term(n: Array) -> Array:
+        return _log_poisson(n, means) - ((y - n) / sigma) ** 2 / 2
+
+    def add(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        n = top - index * stride
+        term = jnp.exp(jnp.minimum(log_term(n) - largest, _LARGEST_LOG))
+        term = computed_once(term * jnp.where(n > 0, jnp.sqrt(0.5 / jnp.pi / jnp.maximum(n, 1)), 1))
+        return sums[0] + term, sums[1] + term / jnp.maximum(n + 1, 1), sums[2] + term * (y - n) ** 2
+
+    largest = jax.lax.stop_gradient(log_term(peak))
+    total, *moments = jax.lax.fori_loop(0, _TERMS, add, (jnp.zeros_like(largest),) * 3)
+    log_sum = largest + jnp.log(total * stride / (sigma * (2 * jnp.pi) ** 0.5))
+    return tuple(each.reshape(arrays[0].shape) for each in (log_sum, *(m / total for m in moments)))
 
 
-def _log_term(n: Array, means: Array) -> Array:
+def _nodes(y: Array, means: Array, sigma: Array, well: Array | None = None) -> tuple[Array, ...]:
+    """The highest count of the sum, the spacing below it, and the count nearest to the peak."""
+    variance = sigma**2
+
+    # The largest term has n + σ² log((n + ½) / μ) = y, whose root lies between μ and y + ½.
+    def newton(_: Array, size: Array) -> Array:
+        step = (size - 0.5 - y + variance * jnp.log(size / means)) / (size + variance)
+        # A step that would pass zero shrinks the count geometrically instead.
+        return jnp.maximum(size * jnp.maximum(1 - step, jnp.exp(-jnp.maximum(3 * step, 0))), 0.1)
+
+    size = jax.lax.fori_loop(0, 4, newton, jnp.maximum(means, y + 0.5))
+    width = jnp.sqrt(size * variance / (size + variance))
+    stride = jnp.maximum(jnp.floor(0.75 * width + 0.9), jnp.maximum(2 * epsilon(size) * size, 1))
+    span = stride * (_TERMS - 1)
+    top = jnp.maximum(jnp.round(size - 0.5 - span / 2), 0) + span
+    if well is not None:  # the midpoint rule, whose last cell ends at the well
+        last = well - (stride + 1) / 2
+        top = last - stride * jnp.maximum(jnp.floor((last - top) / stride), 0)
+    steps = jnp.clip(jnp.round((top - size + 0.5) / stride), 0, jnp.floor(top / stride))
+    return top, stride, top - steps * stride
+
+
+def _log_poisson(n: Array, means: Array) -> Array:
     """log(Pois(n; μ) √(2πn)) by Stirling's series, which is within 1e-4 from n = 1; −μ at n = 0."""
     positive = jnp.maximum(n, 1)
     inverse = 1 / positive
