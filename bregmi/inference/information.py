@@ -15,10 +15,10 @@ from bregmi.priors import Prior
 
 _REPLICATES = 32
 UNRESOLVED = (
-    "sampling cannot resolve this information: the measurements pin the signal down more finely "
-    "than the draws, or than float32, can follow. bm.estimate gives bounds on it, and "
-    "method='lower_bound' gives a bound to train on. Less light, more noise, a GaussianMixture "
-    "prior or float64 can make it resolvable"
+    "sampling cannot resolve this information: the posterior is too narrow or too far from "
+    "Gaussian for the draws, or for float32, to follow. bm.estimate gives bounds on it, and "
+    "method='lower_bound' gives a bound to train on. Less light, more noise, float64 or a simpler "
+    "prior can make it resolvable; for a GaussianMixture under photon noise, try method='adaptive'"
 )
 
 
@@ -42,7 +42,8 @@ def mutual_information(
         target: "signal" for I(X;Y), "class" for I(C;Y) or "nuisance" for I(N;Y).
         num_samples: Monte Carlo draws of Y in total. They are not used where a formula exists.
         method: "auto" picks the most accurate method that serves the problem.
-        mesh: devices to spread the draws over; the result does not depend on it.
+        mesh: devices to spread the draws over; it changes the result only by rounding, or by
+            where an iterative method stops.
     """
     plan = Plan(checks.as_count("num_samples", num_samples), 1, flat_mesh(mesh))
     chosen, channel = choose_method("estimator", method, channel, prior, target)
@@ -73,10 +74,18 @@ def estimate(
 
 
 def estimate_with(
-    key: Array, channel: Channel, prior: Prior, target: str, plan: Plan, method: str
+    key: Array,
+    channel: Channel,
+    prior: Prior,
+    target: str,
+    plan: Plan,
+    method: str,
+    first_try: bool = False,
 ) -> Estimate:
     """`estimate` for any plan. With one replicate, `stderr` is only what no spread could show."""
     chosen, channel = choose_method("estimator", method, channel, prior, target)
+    if first_try and chosen.first_try is not None:
+        chosen = chosen._replace(estimator=chosen.first_try, first_try=None)
     result = _quickest(key, channel, prior, target, plan, chosen, False)
     raise_if_nan(result.value, channel)
     return result

@@ -20,7 +20,7 @@ from bregmi.priors import Prior
 UNRESOLVED = (
     "sampling cannot resolve the posterior of some y: it is too narrow, or has too many modes, for "
     "the draws to follow. Under jax.jit only those rows are NaN, and diagnostics['resolved'] marks "
-    "them. A GaussianMixture or Discrete prior is exact, and method='laplace' gives one mode"
+    "them. A Discrete prior is always exact, and method='laplace' gives one mode"
 )
 
 

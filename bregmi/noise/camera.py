@@ -24,7 +24,7 @@ _SHOT = PoissonNoise()
 # Less read noise is treated as this much, which confuses 3 counts in 100,000 with a neighbour.
 # Below it, g would leave the range of float32.
 _LEAST_READ_NOISE = 0.12
-# Terms of the sum over n. Against the whole sum, 10 give log p within 0.003; cost is in proportion.
+# Terms of the sum over n. Against the whole sum, 10 give log p within 0.01; cost is in proportion.
 _TERMS = 10
 _LARGEST_LOG = 75.0  # of g
 
@@ -151,7 +151,9 @@ def _sum_below_well(y: Array, means: Array, sigma: Array, well: Array | None) ->
     def add(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         n = top - index * stride
         term = jnp.exp(jnp.minimum(log_term(n) - largest, _LARGEST_LOG))
-        term = computed_once(term * jnp.where(n > 0, jnp.sqrt(0.5 / jnp.pi / jnp.maximum(n, 1)), 1))
+        term = computed_once(
+            term * jnp.where(n > 0, jnp.sqrt(0.5 / jnp.pi / jnp.maximum(n, 0.5)), 1)
+        )
         return sums[0] + term, sums[1] + term / jnp.maximum(n + 1, 1), sums[2] + term * (y - n) ** 2
 
     largest = jax.lax.stop_gradient(log_term(peak))
@@ -184,7 +186,7 @@ def _nodes(y: Array, means: Array, sigma: Array, well: Array | None = None) -> t
 
 def _log_poisson(n: Array, means: Array) -> Array:
     """log(Pois(n; μ) √(2πn)) by Stirling's series, which is within 1e-4 from n = 1; −μ at n = 0."""
-    positive = jnp.maximum(n, 1)
+    positive = jnp.maximum(n, 0.5)  # the midpoint rule has counts that end in a half
     inverse = 1 / positive
     stirling = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1600))
     ratio = jnp.maximum((positive - means) / means, -1 + epsilon(n))

@@ -113,26 +113,34 @@ def design(
         _check_resumable(resume, runs, stop)
         runs, blocks = resume.checkpoint.runs, [resume.checkpoint.history]
 
-    def take(runs: Run, first: Any, count: Any, trying: Any) -> tuple[Run, Block]:
-        return advance(key, problem, setup, runs, first, count, steps, trying)
+    def ascend(problem: Problem) -> tuple[Run, History, Run, Block, bool] | None:
+        """None if the problem's `first_try` does not serve."""
 
-    # Taking no steps shows whether anything is traced, even inside the user's own functions.
-    probe = take(runs, 0, 0, False)[1]
-    if is_traced := checks.is_traced(probe):
-        (runs, history, tried, trials), interrupted = (
-            _ascend_traced(take, runs, blocks, stop),
-            False,
+        def take(runs: Run, first: Any, count: Any, trying: Any) -> tuple[Run, Block]:
+            return advance(key, problem, setup, runs, first, count, steps, trying)
+
+        # Taking no steps shows whether anything is traced, even inside the user's own functions.
+        probe = take(runs, 0, 0, False)[1]
+        if checks.is_traced(probe):
+            return None if problem.first_try else (*_ascend_traced(take, runs, blocks, stop), False)
+        ended, history, interrupted = _ascend(
+            take, runs, [*blocks, _trimmed(probe)], stop, progress
         )
-    else:
-        blocks.append(_trimmed(probe))
-        runs, history, interrupted = _ascend(take, runs, blocks, stop, progress)
-        tried, trials = take(runs, 0, TRIALS, True)
+        tried, trials = take(ended, 0, TRIALS, True)
+        if problem.first_try and not interrupted and np.asarray(tried.unresolved).any():
+            return None
+        return ended, history, tried, trials, interrupted
+
+    # The cheapest sampler compiles in a third of the time, and gives the same design if it serves.
+    is_eager = problem.has_first_try() and checks.are_concrete((key, problem, arrays))
+    outcome = ascend(unchecked_replace(problem, first_try=True)) if is_eager else None
+    runs, history, tried, trials, interrupted = outcome or ascend(problem)  # type: ignore[misc]
     weights = None if callable(problem.target) else problem.target
     arrays, estimate, best, values, code = choose_result(
         tried, setup.starts, trials.estimates, trials.taken, prior, weights
     )
     channel = with_phi(channel, arrays) if isinstance(channel, Channel) else build(arrays)
-    if is_traced and isinstance(channel, Channel):
+    if checks.is_traced(trials) and isinstance(channel, Channel):
         channel = _without_closures(channel, prior)
     params = parameters.merge(arrays, rest)
     if not callable(target):

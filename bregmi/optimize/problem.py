@@ -35,6 +35,7 @@ class Problem(Pytree):
     nonnegative: bool = static()  # and the channel needs Φ ≥ 0
     plan: Plan = static()
     method: str = static()
+    first_try: bool = static(default=False)  # see `Method.first_try`
 
     def objective(self, params: Any, key: Array) -> tuple[Array, Estimate]:
         """The value to ascend, and the same with its diagnostics."""
@@ -48,11 +49,21 @@ class Problem(Pytree):
             )
         keys = [key] if len(self.target) == 1 else jax.random.split(key, len(self.target))
         terms = [
-            (weight, estimate_with(each, channel, self.prior, name, self.plan, self.method))
+            (
+                weight,
+                estimate_with(
+                    each, channel, self.prior, name, self.plan, self.method, self.first_try
+                ),
+            )
             for each, (name, weight) in zip(keys, self.target.items(), strict=True)
         ]
         total = _weighted_sum(terms)
         return total.value, total
+
+    def has_first_try(self) -> bool:
+        """Whether the method may be the adaptive one, whatever channel `build` gives."""
+        is_sampled = not callable(self.target) and self.prior.latent_dimension is not None
+        return is_sampled and self.method in ("auto", "adaptive")
 
     def watch(self, params: Any) -> Any:
         return None if self.monitor is None else self.monitor(self.build(params))
