@@ -1,10 +1,13 @@
 import os
+import signal
 
 import jax
 import pytest
 from hypothesis import settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# A background job starts with Ctrl-C ignored, and the tests of interrupts would see none.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

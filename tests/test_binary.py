@@ -41,6 +41,7 @@ def masks(key, prior, **options):
     return bm.design_masks(key, prior, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "target"), [(0, "signal"), (1, "signal"), (2, "class")])
 def test_matches_exhaustive_search(key, seed, target):
     atoms, prior = library(seed)
@@ -60,6 +61,7 @@ def test_gaussian_channel_matches_exhaustive_search(key):
     assert result.estimate.value == pytest.approx(np.linalg.slogdet(covs)[1].max() / 2, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_masks_and_times_match_exhaustive_search(key, seed):
     atoms, prior = library(seed)

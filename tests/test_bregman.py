@@ -106,6 +106,7 @@ def test_the_local_metric_gives_nearby_divergences():
     assert_allclose(divergence(entrywise, z, z + step), metric @ step @ step / 2, rtol=0.01)
 
 
+@pytest.mark.slow
 @quick
 @given(x=positive(3), y=positive(3))
 def test_theorem_4_duality_holds_entry_by_entry(x, y):

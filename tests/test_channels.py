@@ -142,6 +142,7 @@ def check(case, prior, phi, target, truth, num_samples):
     assert_allclose(slopes[1], by_setting, rtol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["signal", "class"])
 @pytest.mark.parametrize("case", CASES)
 def test_atoms(case, target):
@@ -162,6 +163,7 @@ def test_a_continuous_prior(case, target):
     check(case, prior, np.array([[1.1]]), target, truth, 2**13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_posteriors_and_draws(case):
     make, density, _, setting = CASES[case]
@@ -192,6 +194,7 @@ def test_the_cameras_density(full_well):
             assert np.abs(errors).mean() < 0.01, (read_noise, rate, np.abs(errors).mean())
 
 
+@pytest.mark.slow
 def test_a_camera_without_read_noise_counts_photons():
     camera, counter = bm.CameraChannel(PHI, 0.1, read_noise=0), bm.PoissonChannel(PHI, 0.1)
     found, exact = (bm.estimate(KEY, each, PRIOR) for each in (camera, counter))
@@ -201,6 +204,7 @@ def test_a_camera_without_read_noise_counts_photons():
     assert np.all(camera.sample(KEY, ATOMS) % 1 == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [1e3, 1e6])
 @pytest.mark.parametrize("kind", ["camera", "diode", "overdispersed"])
 def test_bright_light_is_a_gaussian_channel(kind, rate):
@@ -225,6 +229,7 @@ def test_bright_light_is_a_gaussian_channel(kind, rate):
     assert_allclose(run(1.0, make([[1.0]]), rate), exact, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_a_subclass_is_obeyed_by_every_verb():
     class Dimmed(bm.PoissonChannel):
         def rates(self, x):

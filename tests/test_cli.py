@@ -58,6 +58,7 @@ def test_design_reports_and_saves(run):
         assert file.readline().endswith(",'=1+1\n")
 
 
+@pytest.mark.slow
 def test_a_nuisance_is_suppressed_and_its_leak_reported(run):
     rng = np.random.default_rng(0)
     write("signal.csv", ["a", "b"], rng.normal(size=(400, 2)) * [1, 3])
@@ -121,6 +122,7 @@ def test_a_mistake_is_one_line_and_changes_nothing(designed, monkeypatch, capsys
     assert before == {path: path.read_bytes() for path in designed.iterdir()}
 
 
+@pytest.mark.slow
 def test_demo_wins_and_keeps_an_existing_picture(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bregmi-demo.png").write_text("mine")

@@ -34,6 +34,7 @@ def averaged(model, target, method="auto", count=48):
     return [(each.mean(0), each.std(0, ddof=1) / count**0.5) for each in stacks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", names("lognormal_mixture", "gamma_topics"))
 def test_reference_cases(name):
     channel, prior, target = problem(name)
@@ -42,6 +43,7 @@ def test_reference_cases(name):
         assert_within(mean, exact, stderr, rounding=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", names("lognormal_mixture", "gamma_topics"))
 def test_intervals_cover_95_percent(name):
     channel, prior, target = problem(name)
@@ -55,6 +57,7 @@ def test_intervals_cover_95_percent(name):
     assert 0.91 <= covered.mean() <= 0.99  # 300 trials have a standard error of 0.013
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"),
     [
@@ -82,6 +85,7 @@ def test_gradient_in_every_parameter(name, method):
         assert_within(mean, wanted, stderr, rounding=3e-3)
 
 
+@pytest.mark.slow
 def test_topics_keep_small_information(key):
     """A nearly closed channel carries E[r log r] − r̄ log r̄."""
     from scipy.special import digamma
@@ -91,6 +95,7 @@ def test_topics_keep_small_information(key):
     np.testing.assert_allclose(result.value, 3e-6 * (digamma(4) - np.log(3)), rtol=0.02)
 
 
+@pytest.mark.slow
 def test_bright_light_passes_the_ceiling_of_prior_draws(key):
     """At small log-variance and many counts, log-counts are a Gaussian channel."""
     rng = np.random.default_rng(0)
@@ -103,6 +108,7 @@ def test_bright_light_passes_the_ceiling_of_prior_draws(key):
     np.testing.assert_allclose(result.value, limit, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_the_default_anneals_where_a_proposal_misses(key):
     """Rows of independent sums have a sum of one-row informations, which atoms can resolve."""
     rows, width, gain = 8, 4, 10.0
@@ -151,6 +157,7 @@ def test_numpyro_normals_match_the_gaussian_rule(key):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["signal", "class", "nuisance"])
 def test_input_noise_matches_the_gaussian_rule(key, target):
     channel, gaussians, _ = problem("gaussian_gmm_gm_input_noise_signal")
@@ -173,6 +180,7 @@ def test_input_noise_matches_the_gaussian_rule(key, target):
         np.testing.assert_allclose(found.log_evidence, exact.log_evidence, atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_sampler_alone_gives_bounds_and_refuses_its_gradient(key):
     def run(rate, gain):
         prior = bm.Mixture([1.0], [dist.Poisson(jnp.full(8, rate))])
@@ -187,6 +195,7 @@ def test_a_sampler_alone_gives_bounds_and_refuses_its_gradient(key):
         jax.grad(lambda rate: run(rate, 1.0).value)(9.0)
 
 
+@pytest.mark.slow
 def test_the_papers_gradient_is_biased(key):
     channel, prior, _ = problem("poisson_lognormal_1d_signal")
     case = CASES["poisson_lognormal_1d_signal"]

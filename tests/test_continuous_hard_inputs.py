@@ -113,6 +113,7 @@ CASES = {  # gain and noise for each channel, and the signal's unit
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("kind", "name", "target"), PROBLEMS)
 def test_value_and_gradient(kind, name, target, case):
@@ -134,6 +135,7 @@ def test_value_and_gradient(kind, name, target, case):
 PAIRS = [("lognormal", "poisson"), ("topics", "poisson"), ("mixture", "gaussian")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("kind", "name"), PAIRS)
 def test_posterior(kind, name, case):
@@ -165,6 +167,7 @@ def two_bands(kind, unit):
     return bm.Mixture(WEIGHTS, dist.Normal(bands, unit * np.array([0.4, 0.01])), LABELS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), PAIRS)
 def test_designs_find_the_band_that_varies(kind, name):
     """Offline and online, in any unit, from a dead row."""
@@ -186,6 +189,7 @@ def test_no_noise_is_never_a_plausible_number(noise):
     ).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["signal", "class"])
 def test_a_singular_covariance_has_its_whole_gradient(target):
     """Against one-sided differences on a grid, in directions that raise the rank."""

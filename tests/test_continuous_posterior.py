@@ -10,6 +10,7 @@ from reference import problem
 import bregmi as bm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dark", [0.0, 1.5])
 def test_topics(key, dark):
     channel, prior, _ = problem("poisson_topics_signal")
@@ -25,6 +26,7 @@ def test_topics(key, dark):
     assert np.all(np.abs(draws.mean(0) - mean) < 5 * np.sqrt(np.diag(covariance) / 4000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "tolerance"),
     [("auto", 0.015), ("prior_draws", 0.015), ("laplace", 0.03), ("nuts", 0.03)],
@@ -96,6 +98,7 @@ def fluorescent_nodes(prior):
     return x, log_prior + jnp.log(prior.weights)[:, None]
 
 
+@pytest.mark.slow
 def test_own_prior_with_unknown_brightness_and_background(key):
     prior = Fluorescent(
         [0.4, 0.6], spectra=[[3.0, 0.5, 1.0], [0.5, 3.0, 1.0]], background=[1.0, 1.0, 2.0]

@@ -23,6 +23,7 @@ def test_gamma_quantiles(power):
     np.testing.assert_allclose(levels, stats.norm.cdf(SCORES), atol=5e-4)
 
 
+@pytest.mark.slow
 def test_normal_forms_draw_from_their_distributions(key):
     two = jnp.array([1.0, 3.0])
     laws = [
@@ -68,6 +69,7 @@ def test_vector_forms_match_their_samplers(key, law):
         assert stats.ks_2samp(*(np.asarray(x) @ direction for x in pair)).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -34,6 +34,7 @@ def water_filling():
     return np.log(level * VARIANCES[:3]).sum() / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "gain"), [(1, 1), (1e8, 1), (1e-8, 1e6), (1, 1e-8)])
 def test_defaults_reach_the_optimum_in_any_units(unit, gain):
     result = bm.design(KEY, *gaussian(unit, gain))
@@ -55,6 +56,7 @@ def test_sgd_is_the_papers_step():
     np.testing.assert_allclose(result.channel.phi, phi, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_minimising_information_inside_jit_and_vmap():
     prior = bm.GaussianMixture([1], [[0, 0]], [[1, 0]])
     channel = bm.GaussianChannel([[0.6, 0.8]], 0.1, 0, bm.GaussianMixture([1], [[0, 0]], [[0, 1]]))
@@ -70,6 +72,7 @@ def test_minimising_information_inside_jit_and_vmap():
     assert bm.mutual_information(KEY, run(10).channel, prior, target="nuisance") < 1e-6
 
 
+@pytest.mark.slow
 def test_minimising_cannot_exploit_estimator_error():
     prior = bm.GaussianMixture([0.5, 0.5], [[-1, 0], [1, 0]], [[0.5, 0], [0.5, 0]])
     noise = bm.GaussianMixture([0.5, 0.5], [[0, -1], [0, 1]], [[0, 0.5], [0, 0.5]])
@@ -78,6 +81,7 @@ def test_minimising_cannot_exploit_estimator_error():
     assert abs(result.channel.phi[0, 1]) < 5e-3
 
 
+@pytest.mark.slow
 def test_a_poisson_design_stays_nonnegative_and_revives_a_dead_row():
     prior = bm.Discrete(np.full(3, 1 / 3), 3 * np.eye(3))
     channel = bm.PoissonChannel([[1, 0.5, 0.1], [0, 0, 0]])
@@ -194,6 +198,7 @@ def project_each(project, points):
     return jax.lax.map(project, points)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETS)
 @given(seed=st.integers(0, 2**30), exponent=st.integers(-1, 1))
 def test_a_projection_is_the_nearest_feasible_point(name, seed, exponent):
@@ -278,6 +283,7 @@ def test_a_start_at_the_ceiling_is_saturated(target, tmp_path):
     assert reached.status == "finished" and reached.estimate.value > 0.99 * saturated.estimate.value
 
 
+@pytest.mark.slow
 def test_parameters_can_be_a_network():
     network = eqx.nn.MLP(1, 3, 8, 1, key=KEY)
 

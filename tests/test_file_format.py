@@ -95,6 +95,7 @@ def test_other_results(saved):
     assert link.rounded and (mirrors.exposure, mirrors.dark_rate) == (2, 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_estimators_keep_their_answers(name, tmp_path):
     InformationProjection.load(FOLDER / f"{name}.bregmi").save(tmp_path / "again")
@@ -117,6 +118,7 @@ def test_estimators_keep_their_answers(name, tmp_path):
             assert_array_equal(predicted.astype(str), then["predicted"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -136,6 +138,7 @@ def test_paused_designs_end_as_well_as_they_did(name, options):
     assert resumed.estimate.value > then["final"] - 6 * resumed.estimate.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "error"),
     [

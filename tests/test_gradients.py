@@ -79,6 +79,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "target"), CASES)
 def test_gradient_in_every_parameter(name, target):
     problem = PROBLEMS[name]()

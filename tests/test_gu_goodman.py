@@ -37,6 +37,7 @@ def entropy(channel, components, zero_mean):
     return np.r_[-np.log(density), np.ravel(slope / density)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "zero_mean"), [("signal", False), ("class", False), ("nuisance", True)]
 )

@@ -51,6 +51,7 @@ def test_a_slope_of_minus_infinity_is_finite_and_negative():
     assert -20 < gradient[0, 1] < -1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 80], ids=["few", "many"])
 @pytest.mark.parametrize("rate", [1e6, 1e8, 1e10, 1e12])
 def test_very_bright_light(rate, copies):
@@ -84,6 +85,7 @@ def test_a_faint_signal_on_dark_current(scale):
     np.testing.assert_allclose(slope(channel, prior), scale / 100, rtol=2e-2)
 
 
+@pytest.mark.slow
 def test_integers_empty_components_and_empty_classes():
     channel = bm.PoissonChannel([[1]])
     plain = bm.Discrete(HALVES, [[1], [3]])
@@ -99,6 +101,7 @@ def test_integers_empty_components_and_empty_classes():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phi", "cov", "noise", "exact"),
     [
@@ -124,6 +127,7 @@ def test_repeated_rows_add_no_class_information():
     check(twice, prior, once.value, "class", rounding=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "offset"), [(1e-9, 0), (1e9, 0), (1, 1e3)])
 def test_units_and_offsets(unit, offset):
     name = "gaussian_gmm_gm_input_noise_signal"
@@ -139,6 +143,7 @@ def test_units_and_offsets(unit, offset):
     np.testing.assert_allclose(slope(channel, moved(prior)), CASES[name]["grad_phi"], atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["atoms", "gaussians"])
 @pytest.mark.parametrize("clusters", [2, 70])
 def test_widely_separated_clusters(kind, clusters):
@@ -176,6 +181,7 @@ def test_an_empty_component_does_not_hide_a_faint_signal():
     check(bm.GaussianChannel([[1e-8]], 1), prior, 1e-16, rounding=3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e-2, 1e-6])
 @pytest.mark.parametrize("components", [1, 6])
 def test_a_faint_signal_in_mixture_noise(size, components):
@@ -212,6 +218,7 @@ def test_no_noise_is_an_error_only_where_information_is_infinite():
     check(bm.GaussianChannel([[1, 0]], 0, 0, single), single, np.log(2) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["full", "diagonal", "low_rank"])
 @pytest.mark.parametrize("rows", [11, 400])
 def test_every_fit_works_on_raw_digits(rows, covariance):

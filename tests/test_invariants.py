@@ -35,6 +35,7 @@ def at_most(low, high):
     return low.value <= high.value + 5 * np.hypot(low.stderr, high.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [gaussian, poisson])
 @quick
 @given(seed=seeds, level=decades, more=st.floats(1, 10))

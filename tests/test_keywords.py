@@ -33,6 +33,7 @@ def corpus(documents, classes=8, words=400, length=25, seed=0):
     return sparse.csr_array(rng.poisson(rates)), y
 
 
+@pytest.mark.slow
 @parametrize_with_checks([KeywordGroups(4, max_iter=30, disjoint=each) for each in (False, True)])
 def test_estimator_checks(estimator, check):
     check(estimator)

@@ -31,6 +31,7 @@ def bound(channel, atoms, labels=LABELS, weights=UNIFORM, method="leave_one_out"
 value_and_slope = jax.jit(jax.value_and_grad(bound, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CHANNELS)
 @pytest.mark.parametrize("snr", [1e-2, 1.0, 1e2, 1e4, 1e8])
 def test_shuffled_labels_show_nothing_but_keep_a_slope(kind, snr):
@@ -67,6 +68,7 @@ def test_a_poisson_slope_survives_bright_light_and_zero_rates():
     assert value > 0.1 and np.abs(slope).max() < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CHANNELS)
 def test_padding_and_lone_atoms_add_nothing(kind):
     channel, half = CHANNELS[kind](100.0), SIZE // 2
@@ -126,6 +128,7 @@ def small_problem(name):
     }[name], prior
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["poisson", "gaussian", "input noise", "complex"])
 def test_value_and_every_gradient_match_the_definition(name, monkeypatch):
     monkeypatch.setattr(leave_one_out, "_choose_decoder", lambda *_: (0.7, 0.8, 0.1))

@@ -46,6 +46,7 @@ def test_poisson_updates_follow_bayes_rule_past_the_capacity(rounds, seed):
     np.testing.assert_array_equal(experiment.y, [y for y, _ in rounds])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1j])
 def test_gaussian_rounds_equal_one_measurement_with_shared_input_noise(unit):
     prior, noise = mixture(2, 1), mixture(2, 2)
@@ -104,6 +105,7 @@ def conditional_information(past, prior, y, row, variance, name):
     return value, np.linalg.norm(weights * (terms - value))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prior"),
     [
@@ -128,6 +130,7 @@ def test_the_gaussian_objective_is_the_conditional_information(name, prior):
     assert abs(values.mean() - expected) < tolerance < 0.2 * expected
 
 
+@pytest.mark.slow
 def test_gaussian_rows_go_down_the_principal_axes_without_recompiling(caplog):
     n = 2000  # far from the origin, with almost no noise, and with no n×n matrix
     axes = np.linalg.qr(np.random.default_rng(0).normal(size=(n, 3)))[0]
@@ -141,6 +144,7 @@ def test_gaussian_rows_go_down_the_principal_axes_without_recompiling(caplog):
     assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
 
 
+@pytest.mark.slow
 def test_proposals_meet_the_constraint_and_split_what_is_still_possible(caplog):
     options = {"constraint": bm.constraints.box(0, 1)}
     experiment = bm.Experiment(MASK, LINES)
@@ -166,6 +170,7 @@ def test_a_start_beyond_the_bounds_does_not_stick_in_their_corner():
         )
 
 
+@pytest.mark.slow
 def test_several_rows_from_posterior_draws_keep_the_energy_of_a_row():
     atoms = np.repeat(np.asarray(LINES.atoms), 50, 0)
     prior = bm.Discrete(np.full(200, 1 / 200), atoms, np.repeat(np.arange(4), 50))
@@ -176,6 +181,7 @@ def test_several_rows_from_posterior_draws_keep_the_energy_of_a_row():
     assert np.abs(rows[:, 2] - rows[:, 3]).max() > 1.5
 
 
+@pytest.mark.slow
 def test_a_simulation_finds_each_line_and_reports_its_own_data():
     truth = np.arange(24).reshape(6, 4) % 4
     x = np.asarray(LINES.atoms)[truth]
@@ -188,6 +194,7 @@ def test_a_simulation_finds_each_line_and_reports_its_own_data():
         np.testing.assert_allclose(run.mean[2, 1, seen - 1], again.mean, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_simulated_errors_match_the_posterior_when_input_noise_is_shared():
     # Repeats cannot average a shared nuisance away: the error stays near 1/2, not 1/7.
     unit = bm.GaussianMixture([1], [[0]], [1])
@@ -242,6 +249,7 @@ def test_bad_input_names_the_cause(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_a_complex_mixture_is_measured_where_the_surviving_component_varies():
     # After the first row, the other component's weight is exactly zero.
     prior = bm.GaussianMixture([0.5, 0.5], [[-50, 0, 0], [50, 0, 0]], [[1, 9, 1], [1, 1, 9]])
@@ -251,6 +259,7 @@ def test_a_complex_mixture_is_measured_where_the_surviving_component_varies():
         assert abs(row[0, axis]) > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "prior",
     [

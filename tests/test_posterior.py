@@ -36,6 +36,7 @@ def bayes(channel, source, other, y):
     return probs @ means, cov, np.bincount(labels, probs), np.log(sum(weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["signal", "nuisance"])
 @pytest.mark.parametrize(
     "name", ["gaussian_gmm_gm_input_noise_class", "complex_gmm_gm_input_noise_class"]
@@ -77,6 +78,7 @@ def test_impossible_counts_have_no_evidence(key):
     np.testing.assert_allclose(result.class_probs, [0, 1], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["isotropic", "diagonal", "low_rank"])
 def test_covariance_forms_equal_their_dense_matrices(key, form):
     rng = np.random.default_rng(0)

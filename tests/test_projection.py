@@ -40,6 +40,7 @@ def digits():
     return X[::2], y[::2], X[1::2], y[1::2]
 
 
+@pytest.mark.slow
 @parametrize_with_checks([InformationProjection(n_components=2)])
 def test_estimator_checks(estimator, check):
     check(estimator)
@@ -54,6 +55,7 @@ def test_two_rows_beat_lda_on_digits(digits):
     assert scores[0] > scores[1] + 0.04  # a standard error is 0.015
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 3, 17])
 def test_classes_that_differ_only_in_spread_are_found(m):
     rng = np.random.default_rng(0)
@@ -147,6 +149,7 @@ def test_outliers_are_left_out_but_a_distant_class_is_not(wine):
     assert (project().fit(X, y).predict(X[-2:]) == 3).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labelled", [True, False])
 def test_sparse_rows_stay_sparse(labelled):
     rng, y = np.random.default_rng(0), np.arange(8000) % 2
@@ -170,6 +173,7 @@ def test_sparse_rows_stay_sparse(labelled):
         np.testing.assert_allclose(np.diag(seen), model.transform(X[500:]).var(0), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_wide_sparse_rows_with_a_class_of_one():
     rng = np.random.default_rng(0)
     y = np.arange(200) % 2
@@ -235,6 +239,7 @@ def test_a_nuisance_passes_through_the_scaler_of_a_pipeline(is_last):
     assert model.score(pipeline[0].transform(X + nuisance), y) > 0.95
 
 
+@pytest.mark.slow
 def test_photon_filters(digits):
     X, y, test, truth = digits
     designed, pca = (
@@ -252,6 +257,7 @@ def test_photon_filters(digits):
     np.testing.assert_allclose(probs, weights @ np.eye(10)[y], atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("brightness", ["known", "unknown"])
 def test_probabilities_are_honest_in_bright_light(digits, brightness, tmp_path):
     X, y, test, truth = digits

@@ -10,6 +10,7 @@ import bregmi as bm
 NAMES = names("discrete", "gaussian_mixture")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
 @pytest.mark.parametrize("name", NAMES)
 def test_value_and_gradients(name, x64):
@@ -46,12 +47,14 @@ def coverage(channel, prior, target, exact, num_samples):
     return np.mean(np.abs(np.asarray(results.value) - exact) <= 1.96 * np.asarray(results.stderr))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if "closed_form" not in name])
 def test_intervals_cover_95_percent(name):
     # 400 trials have a standard error of 0.011.
     assert 0.91 <= coverage(*problem(name), CASES[name]["mi"], 2048) <= 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amplitude", [2.5, 3.5, 4.0, 4.5])
 def test_intervals_cover_near_saturation(amplitude):
     z = np.linspace(-12, 12, 48001)
@@ -69,6 +72,7 @@ def test_a_formula_has_no_error(key, name):
     np.testing.assert_allclose(result.value, CASES[name]["mi"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_coutts_theorem_1_and_remark_1(key):
     """Eq 5 as printed, and eq 6 with eq 7 and 8 as printed, for atoms in one Gaussian noise."""
     rng = np.random.default_rng(0)
@@ -109,6 +113,7 @@ def test_coutts_theorem_1_and_remark_1(key):
         assert_within(mean, exact, stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["signal", "class", "nuisance"])
 def test_equivalent_mmse_gives_the_gradient(target):
     """Coutts et al., Theorems 2 and 3."""
@@ -120,6 +125,7 @@ def test_equivalent_mmse_gives_the_gradient(target):
     assert_within(mean, CASES[name]["grad_phi"], stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gaussian_closed_form_signal", "gaussian_gmm_class"])
 def test_mmse_gives_the_gradient_without_input_noise(name):
     """Wang et al., eq 8 and 10."""

@@ -62,6 +62,7 @@ def test_the_compilation_counter_counts():
         jax.jit(lambda x: x + 1)(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["poisson", "mixture"])
 def test_new_values_compile_nothing(kind):
     def everything(seed):
@@ -81,6 +82,7 @@ def test_new_values_compile_nothing(kind):
         everything(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["poisson", "atoms", "mixture"])
 def test_compiled_and_stepwise_results_agree_on_large_arrays(kind):
     """jax 0.10 miscompiles some fused sums, but only past 16,384 entries."""
@@ -103,6 +105,7 @@ def working_memory(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators take larger chunks")
 def test_memory_does_not_grow_with_draws_or_observations():
     channel, prior = random_problem("poisson", count=20000, m=8)
@@ -144,6 +147,7 @@ def test_factors_pushed_in_blocks_give_the_dense_result():
     np.testing.assert_allclose(slope(pushed * 0 + np.eye(2))[0], expected, rtol=1e-3, atol=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("kind", ["poisson", "mixture"])
 def test_a_design_exports_with_exact_products_and_no_host_calls(kind, platform):
@@ -170,11 +174,13 @@ def run_sharded(*argument_lists):
             process.kill()
 
 
+@pytest.mark.slow
 def test_four_simulated_devices(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     run_sharded([])
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -101,6 +101,7 @@ def test_any_nesting_comes_back_with_its_types(tmp_path_factory, tree):
     assert_same(bm.load(path), tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.adam(0.05)])
 def test_a_loaded_design_resumes_to_the_unbroken_result(path, optimizer):
     options = {"steps": 9, "num_samples": 32, "optimizer": optimizer}

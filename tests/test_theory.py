@@ -15,6 +15,7 @@ KEY = jax.random.key(0)
 ATOMS, WEIGHTS = np.array([0.5, 1.0, 3.0]), np.array([0.5, 0.2, 0.3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

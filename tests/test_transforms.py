@@ -39,6 +39,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [counts, mixture])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_both_modes_give_the_same_gradient_under_each_transform(function, wrapper):

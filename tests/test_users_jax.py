@@ -27,6 +27,7 @@ def test_strict_modes_and_explicit_meshes_change_nothing(prior):
     assert result.stdout.split() == ["agree"], result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
 def test_other_generators_give_independent_draws(impl):
     prior = bm.Mixture([1.0], [dist.Poisson(30.0)])  # its sampler refuses these keys

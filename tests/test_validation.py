@@ -76,6 +76,7 @@ def gaussian(phi, weights, cov, noise):
     return bm.mutual_information(KEY, bm.GaussianChannel(phi, noise), prior)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [poisson, gaussian])
 def test_an_invalid_model_is_nan_under_jit(function):
     run = jax.jit(jax.value_and_grad(function))

@@ -39,6 +39,7 @@ def log_posterior_loss(phi, channel, prior, key):
     return prior.weights @ jax.numpy.log(own).mean(1)
 
 
+@pytest.mark.slow
 def test_class_controls_have_mean_zero():
     channel, prior = mixture(0.7, 0.4, 20)
     ours = np.asarray(class_gradients(channel, prior))
@@ -75,6 +76,7 @@ def test_class_controls_only_take_noise_away(monkeypatch):
     assert ratios.max() < 1.01 and ratios[: len(shapes)].mean() < 0.8, ratios
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [3, 70])
 def test_tiles_serve_uneven_and_empty_classes(classes):
     rng = np.random.default_rng(0)

@@ -69,6 +69,7 @@ class Channel(Pytree):
     nonnegative = False
     # A channel that promises one of these laws, about `means`, gets that law's exact rules.
     has_gaussian_noise = has_poisson_noise = False
+    has_photon_noise = False  # shot noise on Φx + `dark_current`, with any read noise and well
     input_noise = cast(Any, None)  # not annotated, which would make it a field
 
     def __init__(self, phi: ArrayLike | Callable[[Array], Array], **fields: Any) -> None:
@@ -106,6 +107,8 @@ class Channel(Pytree):
         """With `signed`, a channel of light takes a negative Φx as darkness; see `Prior`."""
         response = Partial(type(self).means, self)
         zero = jnp.zeros((), jnp.finfo(self.phi.dtype).dtype)
+        if signed and self.nonnegative and not self._overrides(Channel, "means"):
+            return StandardForm(Partial(at_least, zero, response), zero, self.noise_model())
         return StandardForm(response, zero, self.noise_model(), is_linear=self.is_linear)
 
     def sample(self, key: Array, x: ArrayLike) -> Array:
@@ -213,6 +216,10 @@ class Channel(Pytree):
 
     def _overrides(self, base: type, *methods: str) -> bool:
         return any(getattr(type(self), name) is not getattr(base, name) for name in methods)
+
+
+def at_least(least: Array, response: Callable[[Array], Array], x: Array) -> Array:
+    return jnp.maximum(response(x), least)
 
 
 def as_function(function: Callable) -> Callable:

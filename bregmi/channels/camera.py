@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from bregmi.channels.base import StandardForm
 from bregmi.channels.photons import PhotonChannel
 from bregmi.core import checks
+from bregmi.core.derivatives import no_derivative
 from bregmi.core.pytree import unchecked_replace
 from bregmi.noise import CameraNoise, NoiseModel
 
@@ -63,7 +64,8 @@ class CameraChannel(PhotonChannel):
     def noise_model(self) -> NoiseModel:
         if self._overrides(CameraChannel, "likelihood"):
             return super().noise_model()
-        return CameraNoise(self.read_noise, self.full_well)
+        well = no_derivative(self.full_well, "full_well is a whole number, and has no derivative")
+        return CameraNoise(self.read_noise, well)
 
     def standard_form(self, signed: bool = False) -> StandardForm:
         """In electrons."""

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from bregmi.channels.base import Channel, StandardForm
+from bregmi.channels.base import Channel, StandardForm, at_least
 from bregmi.core import checks
 from bregmi.core.settings import precise
+from bregmi.noise import CameraNoise, PoissonNoise
 
 
 class PhotonChannel(Channel):
@@ -46,15 +48,21 @@ class PhotonChannel(Channel):
 
     def standard_form(self, signed: bool = False) -> StandardForm:
         light, dark = Partial(type(self).apply, self), self.dark_current
-        if self._overrides(PhotonChannel, "rates", "means"):
-            light, dark = Partial(type(self).means, self), jnp.zeros_like(dark)
+        least = jnp.zeros_like(dark)
+        if self._overrides(PhotonChannel, "rates", "means"):  # the dark current is inside them
+            light, dark, least = Partial(type(self).means, self), least, dark
         valid = (self.dark_current >= 0).all() & (callable(self.phi) or (self.phi >= 0).all())
         return StandardForm(
-            Partial(_positive_part, light) if signed else light,
+            Partial(at_least, least, light) if signed else light,
             dark * jnp.where(valid, 1, jnp.nan),
             self.noise_model(),
             is_linear=self.is_linear and not signed,
         )
+
+    @property
+    def has_photon_noise(self) -> bool:  # type: ignore[override]
+        noise = jax.eval_shape(lambda channel: channel.noise_model(), self)
+        return type(noise) in (PoissonNoise, CameraNoise)
 
     def explain_nan(self) -> str:
         return (
@@ -69,7 +77,3 @@ class PhotonChannel(Channel):
 
 
 _MEANS = "apply", "rates", "means"
-
-
-def _positive_part(light: Callable[[Array], Array], x: Array) -> Array:
-    return jnp.maximum(light(x), 0)

@@ -8,7 +8,7 @@ from bregmi.core import checks
 from bregmi.core.numerics import common_dtype, compiled
 from bregmi.core.padding import with_padded_count
 from bregmi.core.pytree import Pytree
-from bregmi.priors import GaussianMixture, Prior
+from bregmi.priors import Prior
 
 
 class Simulation(Pytree):
@@ -33,7 +33,7 @@ def simulate(key: Array, channel: Channel, prior: Prior, *, num_samples: int = 1
 @compiled("num_samples")
 def _simulate(key: Array, channel: Channel, prior: Prior, num_samples: int) -> Simulation:
     signal_key, noise_key = jax.random.split(key)
-    if isinstance(prior, GaussianMixture) and common_dtype(channel, prior).kind == "c":
-        prior = prior.circular()
+    if common_dtype(channel, prior).kind == "c" and (gaussians := prior.as_gaussians()) is not None:
+        prior = gaussians.circular()
     x, labels = prior.sample(signal_key, num_samples)
     return Simulation(x, labels, *channel.measure_with_nuisance(noise_key, x, prior.is_signed))

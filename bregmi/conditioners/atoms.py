@@ -18,7 +18,7 @@ _MOST_ROUNDING = 1e-4  # nats, in a likely atom's log-likelihood
 
 
 def condition_atoms(channel: Channel, prior: Discrete, target: str) -> Conditioner:
-    form = channel.standard_form()
+    form = channel.standard_form(prior.is_signed)
     noise, means = form.noise, form.means(prior.atoms)
     log_weights = prior.log_weights + jnp.where(noise.is_valid(means), 0, jnp.nan)
     # With the floor, counts that no atom could give go to the atoms that come closest.

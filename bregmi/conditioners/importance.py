@@ -15,7 +15,7 @@ from jax import Array
 from bregmi.channels import Channel, StandardForm
 from bregmi.conditioners.annealing import anneal
 from bregmi.conditioners.base import Belief, Conditioner, WeightedSamples
-from bregmi.conditioners.latents import LatentModel, floored_means
+from bregmi.conditioners.latents import LatentModel, floored_means, is_valid
 from bregmi.conditioners.proposal import (
     Fit,
     fit_modes,
@@ -55,12 +55,15 @@ def _weighted(prior: Prior, x: Array, log_weights: Array) -> _Draws:
 
 
 def _judged(sampler: Callable[[Array], _Draws], key: Array) -> _Draws:
-    """`sampler(key)`. Unless it is clearly good, a fixed key gives the verdict for every key."""
+    """`sampler(key)`. Unless it is clearly good, a fixed key gives the verdict for every key.
+
+    That key's draws are the answer only if the caller's own fail.
+    """
 
     def attempt(state: tuple[Array, _Draws]) -> tuple[Array, _Draws]:
         number, first = state
         draws = sampler(jax.lax.select(number == 0, key, pilot_key()))
-        second = select(first.doubt < draws.doubt, first._replace(doubt=draws.doubt), draws)
+        second = select(first.doubt <= 1, first._replace(doubt=draws.doubt), draws)
         return number + 1, select(first.doubt <= _CLEARLY_GOOD, first, second)
 
     def is_open(state: tuple[Array, _Draws]) -> Array:
@@ -78,7 +81,7 @@ def _belief(
     log_joint = draws.log_weights + prior.log_weights[:, None] - math.log(draws.x.shape[1])
     log_joint += jnp.where(valid & resolved, 0, jnp.nan)
     # An invalid model is NaN for its own reason.
-    diagnostics |= {"ess": draws.ess, "resolved": resolved | ~(valid & prior.is_valid())}
+    diagnostics |= {"ess": draws.ess, "resolved": resolved | ~valid}
     return WeightedSamples(draws.x, log_joint, form.log_constant(y), **diagnostics)
 
 
@@ -86,7 +89,7 @@ def from_prior_draws(channel: Channel, prior: Prior, target: str) -> Conditioner
     form, count = channel.standard_form(prior.is_signed), len(prior.weights)
     size = count * (prior.dimension + len(channel.phi) * form.noise.width)
     draws = max(min(2**22 // size, 2**15), 256)
-    valid = form.noise.is_valid(form.means(prior.sample_each(pilot_key(), 256)))
+    valid = is_valid(form, prior)
 
     def condition(key: Array, y: Array) -> Belief:
         y = form.standardize(y)
@@ -111,7 +114,7 @@ def from_proposal(
     pairs = 2 * min(max(2**16 // size // unit, 1), 16) * unit
     probes = fixed_normals(1, 64, d, dtype=dtype)
     x = model.signals(probes)
-    raised, valid = mean_to_median(model, x, m), model.noise.is_valid(model.form.means(x))
+    raised, valid = mean_to_median(model, x, m), is_valid(model.form, prior)
 
     def condition(key: Array, y: Array) -> Belief:
         y = model.form.standardize(y)

@@ -69,6 +69,9 @@ class Joint(Prior):
     def is_valid(self) -> Array:
         return self.signal.is_valid() & self.noise.is_valid()
 
+    def missed_slope(self) -> Array:
+        return self.signal.missed_slope()
+
     def unseen_covariance(self) -> Array | None:
         unseen = self.signal.unseen_covariance()
         return None if unseen is None else jnp.repeat(unseen, len(self.noise.weights), 0)

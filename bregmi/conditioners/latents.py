@@ -9,8 +9,11 @@ from jax import Array
 from bregmi.channels import Channel, StandardForm
 from bregmi.core.numerics import common_dtype
 from bregmi.core.pytree import Pytree, static
+from bregmi.core.sampling import fixed_normals, pilot_key
 from bregmi.noise import NoiseModel
 from bregmi.priors import Prior
+
+_CHECKED_DRAWS = 256  # of each component; they find a fault that one signal in a hundred has
 
 
 class LatentModel(Pytree):
@@ -54,3 +57,18 @@ def has_draws(channel: Channel, prior: Prior) -> bool:
 
 def has_latents(channel: Channel, prior: Prior) -> bool:
     return has_draws(channel, prior) and prior.latent_dimension is not None
+
+
+def is_valid(form: StandardForm, prior: Prior) -> Array:
+    """Whether the prior is usable, and the channel can measure its signals.
+
+    The same few draws are tried for every key. Rarer negative rates are floored, as darkness.
+    """
+    form, prior = jax.lax.stop_gradient((form, prior))
+    if prior.latent_dimension is None:
+        x = prior.sample_each(pilot_key(), _CHECKED_DRAWS)
+    else:
+        shape = len(prior.weights), prior.latent_dimension
+        normals = fixed_normals(1, _CHECKED_DRAWS, shape[1], dtype=prior.weights.dtype)
+        x = LatentModel(prior.decoder(), form, shape).signals(normals)
+    return prior.is_valid() & form.noise.is_valid(form.means(x))

@@ -16,7 +16,7 @@ from bregmi.conditioners.latents import has_draws
 from bregmi.core import covariance
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import all_finite, diagonals, epsilon
-from bregmi.noise import CameraNoise, NoiseModel, PoissonNoise
+from bregmi.noise import CameraNoise, NoiseModel
 from bregmi.priors import GaussianMixture, Prior
 
 # Light gets this share of the noise's variance, so that a constant row has a density. It adds half
@@ -62,10 +62,8 @@ class Light(NamedTuple):
 
 def has_gaussian_light(channel: Channel, prior: Prior) -> bool:
     """Whether a mixture of Gaussians is clipped and then counted."""
-    if not (isinstance(prior, GaussianMixture) and channel.is_linear and has_draws(channel, prior)):
-        return False
-    noise = jax.eval_shape(lambda channel: channel.noise_model(), channel)
-    return hasattr(channel, "dark_current") and type(noise) in (PoissonNoise, CameraNoise)
+    is_pushed = isinstance(prior, GaussianMixture) and channel.is_linear
+    return is_pushed and has_draws(channel, prior) and channel.has_photon_noise
 
 
 def push_light(

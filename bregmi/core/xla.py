@@ -58,7 +58,10 @@ def without_loops(key: Array) -> Array:
     """A Philox key from any other.
 
     On a CPU, each use of a Threefry key compiles a loop of its own, and particles need a dozen.
+    XLA cannot compile Philox's `mulhi` in a sharded program, so several devices keep the key given.
     """
+    if jax.device_count() > 1:
+        return key
     words = jax.random.key_data(key)
     # An odd multiplier keeps the first word from cancelling a small change in the last.
     word = words[-1:] if len(words) == 1 else words[:1] * jnp.uint32(0x9E3779B9) + words[-1:]

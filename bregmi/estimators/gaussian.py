@@ -72,7 +72,7 @@ def _lift_weak_signal(
     """An equivalent signal whose information survives rounding and sampling error.
 
     Weak information is linear in the signal's power, so the signal is amplified by `gain`. To
-    third order it depends on the covariance alone, so against a noise mixture the signal becomes
+    second order it depends on the covariance alone, so against a noise mixture the signal becomes
     one Gaussian, whose two mixture terms can then be `paired` on the same draws.
     """
     weights, means, covs = signal

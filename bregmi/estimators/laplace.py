@@ -20,7 +20,7 @@ from bregmi.core.draws import Plan, average
 from bregmi.core.numerics import tiny
 from bregmi.core.pytree import unchecked_replace
 from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_quantile
-from bregmi.estimators.result import Estimate, standard_error, unbiased
+from bregmi.estimators.result import Estimate, standard_error
 from bregmi.priors import Prior
 
 
@@ -29,7 +29,8 @@ def laplace_information(
 ) -> Estimate:
     reason = "the Laplace methods have a gradient only in the channel; use method='auto'"
     constants = key, no_derivative(prior, reason)
-    return unbiased(*_laplace_rule(channel, constants, (plan, target, bregman)))
+    value, stderr = _laplace_rule(channel, constants, (plan, target, bregman))
+    return Estimate(value, stderr, 0 * stderr, jnp.inf + stderr)  # nothing bounds its bias
 
 
 @closed_form

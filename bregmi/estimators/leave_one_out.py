@@ -23,7 +23,7 @@ from bregmi.core.derivatives import closed_form
 from bregmi.core.draws import Plan, average
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import tiny
-from bregmi.core.sampling import categorical_quantile
+from bregmi.core.sampling import categorical_quantile, pilot_key
 from bregmi.estimators.batches import AnyBatch, CountedBatch, GaussianBatch, defensive_mixture
 from bregmi.estimators.result import Estimate, standard_error
 from bregmi.priors import Discrete
@@ -84,7 +84,7 @@ def leave_one_out_information(
 def _rule(model: tuple[Array, Batch], constants: Any, options: Any) -> tuple[Array, Array, Any]:
     (weights, batch), (key, labels), (plan, num_classes) = model, constants, options
     decode = functools.partial(_decode, labels, num_classes)
-    sharpness, share, baseline = _choose_decoder(key, plan, weights, batch, decode)
+    sharpness, share, baseline = _choose_decoder(pilot_key(), plan, weights, batch, decode)
 
     def integrand(own: Array, u: Array, weight: Array) -> tuple[Array, Any]:
         def total(model: tuple[Array, Batch]) -> tuple[Array, Any]:

@@ -50,7 +50,7 @@ def lower_bound(
 
     # The draws of a replicate share their atoms, so each replicate has its own.
     values = jax.lax.map(bound, jax.random.split(key, plan.replicates))
-    value = values.mean()
+    value = values.mean() + prior.missed_slope()
     return Estimate(value, standard_error(jax.lax.stop_gradient(values)), value, jnp.inf + value)
 
 
@@ -79,7 +79,8 @@ def _with_nuisance(key: Array, prior: Prior, source: Prior) -> Discrete:
     signal_key, noise_key = jax.random.split(key)
     noise = _drawn(noise_key, source, _NUISANCES)
     kinds = len(noise.weights)
-    each = max(_DRAWS // (kinds * len(prior.weights)), 4)
+    # Each class is decoded from its own atoms alone, and a quarter as many lost 38% of 0.15 nats.
+    each = max(4 * _DRAWS // (kinds * len(prior.weights)), 4)
     signal = _drawn(signal_key, prior, each * kinds)
     labels = jnp.arange(len(signal.weights)) % kinds
     weights, atoms = (

@@ -4,7 +4,7 @@ A component's particles come in two independent halves. Arrays start (K, 2, draw
 """
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -58,13 +58,6 @@ class GradientWeights(NamedTuple):
             return self._replace(shares=shares)
         slopes = self.slopes + part.mean.contrast(noise, whole.mean)
         return GradientWeights(shares, slopes, self.gains + lead)
-
-
-class Particles(Protocol):
-    summary: Summary
-
-    def gradient(self, weights: GradientWeights, signal: bool) -> tuple[NoiseModel, Array]:
-        """In the noise model, and in the particles' means."""
 
 
 class EntrywiseParticles:

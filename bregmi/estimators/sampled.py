@@ -3,17 +3,18 @@
 The samplers are prior draws, a proposal fitted to each observation, and annealing. Each is judged
 by a pilot batch with a fixed key, so whether a problem is resolved does not depend on the caller's
 key. One exception saves time: prior draws are judged by the caller's own batch where annealing
-stands behind them, as that resolves whatever they nearly do.
+stands behind them, which in every problem tried has resolved whatever they nearly do.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel
-from bregmi.core.derivatives import closed_form, no_derivative, with_slope
+from bregmi.conditioners.latents import is_valid
+from bregmi.core.derivatives import closed_form, no_derivative
 from bregmi.core.draws import Plan, sum_over
 from bregmi.core.numerics import epsilon, in_whole_batch, select
 from bregmi.core.pytree import unchecked_replace
@@ -27,8 +28,8 @@ from bregmi.noise import ExponentialFamily
 from bregmi.priors import Prior
 
 # A sampler serves while the error that the jackknife leaves is under this share of the value,
-# and it misses the posterior of no more than this share of the draws. docs/methods.md has the
-# errors that were measured at these limits.
+# and it misses the posterior of no more than this share of the draws. Against long
+# annealing of broad log-normals, the true error was from a quarter of that estimate to twice it.
 _MOST_RESIDUAL, _MOST_MISSED = 0.025, 0.025
 _NEGLIGIBLE = 1e-4  # nats of class information, below which no relative accuracy is asked
 _HOPELESS = 0.4  # a share of missed draws that more of the same effort would not mend
@@ -120,26 +121,20 @@ def sampled_information(
     """The estimate, and the number of the turn that gave it."""
     form, signal = channel.standard_form(prior.is_signed), target == "signal"
     prior = prior.held(lambda tree: no_derivative(tree, _NOT_PATHWISE))
-    latents, unseen, missing = (
-        prior.latent_dimension,
-        prior.unseen_covariance(),
-        jnp.zeros((), prior.weights.dtype),
-    )
+    latents, unseen, missing = prior.latent_dimension, prior.unseen_covariance(), cast(Any, 0.0)
     if unseen is None or not (form.is_linear and isinstance(form.noise, ExponentialFamily)):
-        # Without Price's formula, a slope that draws would miss is NaN, not zero.
-        if (covs := getattr(prior, "covs", None)) is not None:
-            slope = jnp.where(prior.is_singular(), jnp.nan, 0)
-            missing = with_slope(jax.tree.leaves(covs)[-1], slope)  # the matrices or the diagonals
-        unseen = None
+        unseen, missing = None, prior.missed_slope()  # Price's formula does not apply
     source = prior if latents is None else prior.decoder()
     weights = prior.weights / prior.weights.sum()
     problem = Problem(weights, source, form, unseen, latents, len(channel.phi), prior.dimension)
+    valid = is_valid(form, prior)
+    # An invalid model gets the first sampler alone, and is NaN for its own reason.
+    control = control._replace(turn=jnp.where(valid, control.turn, 0))
     constants = key, None if signal else prior.given_labels, control
     value, (estimate, turn) = _rule(
         problem, constants, _Options(samplers, plan, signal, prior.num_classes)
     )
-    valid = jnp.where(prior.is_valid(), 1, jnp.nan)
-    return unchecked_replace(estimate, value=value * valid + missing), turn
+    return unchecked_replace(estimate, value=value * jnp.where(valid, 1, jnp.nan) + missing), turn
 
 
 @closed_form

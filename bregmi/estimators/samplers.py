@@ -111,7 +111,7 @@ def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array)
         means, gain = amplified(noise, weights, responses, baseline, allowed=sets == 1)
         means = noise.floored(means, weights @ means.mean(1))
         halves = means.reshape(count, 2, *[1] * (not is_product), size, m)
-        return halves, (x, gain, noise.is_valid(responses + baseline))
+        return halves, (x, gain)
 
     def integrand(u: Array, weight: Array) -> tuple[Array, Any]:
         # Neighbouring draws take neighbouring particles, so that none is used much more often.
@@ -119,7 +119,7 @@ def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array)
 
         def visit(step: Array, state: tuple) -> tuple[_Draw, Summary, Array, Problem]:
             of_set = functools.partial(means_of, step % sets)
-            halves, pull, (x, gain, valid) = problem.vjp(of_set, in_prior, has_aux=True)
+            halves, pull, (x, gain) = problem.vjp(of_set, in_prior, has_aux=True)
             means = halves.reshape(count, -1, m)[own, slot]
             y, ratio = noise.weighted_draw(u[2:].T, means)
             draw = _Draw(
@@ -138,7 +138,7 @@ def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array)
                 lambda a, b: a + jnp.where(step >= sets, b, 0), gradient, state[3]
             )
             gradient = _with_direct_terms(gradient, task, whole, terms, draw)
-            return draw, total, jnp.where(valid, _figures(terms), jnp.nan), gradient
+            return draw, total, _figures(terms), gradient
 
         zeros, rows = jnp.zeros_like(weight), jnp.zeros((len(weight), m), weight.dtype)
         signals = jnp.zeros((len(weight), problem.width), weight.dtype)
@@ -171,7 +171,7 @@ def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -
     # Pairs in each half. Few leave more bias; many cost more than annealing the hard cases does.
     pairs = min(max(2**11 // each, 4), 32)
     x = model.signals(fixed_normals(1, 64, d, dtype=dtype))
-    raised, valid = mean_to_median(model, x, m), noise.is_valid(problem.form.means(x))
+    raised = mean_to_median(model, x, m)
 
     def particles_of(key: Array, y: Array, own: Array, latents: Array) -> tuple[Array, Array]:
         fit = fit_modes(model, y, raised)
@@ -218,7 +218,7 @@ def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -
     # Small chunks, as a chunk waits for its slowest fit.
     options = {"dimension": 1 + noise.uniforms_per_row * m + d, "dtype": dtype}
     series, gradient = average(integrand, key, plan, width=max(16 * pairs * each, 2**20), **options)  # type: ignore[arg-type]
-    return Batch(jnp.where(valid, series, jnp.nan), gradient)
+    return Batch(series, gradient)
 
 
 class _Draw(NamedTuple):

@@ -136,15 +136,15 @@ class _Poisson(_Counts):
 
 
 class _Binomial(_Counts):
-    """g = p / (1 − p) and v = (n − y) / (1 − p), for n gates."""
+    """g = (n − y) p / (1 − p) and v = (n − y) / (1 − p), for n gates."""
 
     def __init__(self, law: Any, m: int) -> None:
         super().__init__(law, m)
-        self.gates = jnp.asarray(getattr(law, "total_count", 1), float)
         if "logits" in law.arg_constraints:
             self.hit, self.miss = jax.nn.sigmoid(law.logits), jax.nn.sigmoid(-law.logits)
         else:
             self.hit, self.miss = law.probs, 1 - law.probs
+        self.gates = jnp.asarray(getattr(law, "total_count", 1), jnp.result_type(self.hit))
         # A probability that has rounded to 1 stands for any that is within the rounding.
         least_miss = _LEAST if "logits" in law.arg_constraints else epsilon(self.hit) / 8
         self.hit, self.miss = self.hit + _LEAST, self.miss + least_miss
@@ -154,10 +154,11 @@ class _Binomial(_Counts):
         return jnp.where(y <= self.gates, logs, -jnp.inf)
 
     def statistic(self, y: Array) -> Array:
-        return jnp.broadcast_to(self.hit / self.miss, y.shape)
+        return jnp.maximum(self.gates - y, 1e-9) * (self.hit / self.miss)
 
     def split(self, y: Array) -> tuple[Array, Array]:
-        return -hold(self.gates - y) * jnp.log(self.miss), jnp.zeros_like(y)
+        # A number of gates has no derivative, so that slope is made NaN.
+        return -hold(self.gates - y) * jnp.log(self.miss), jnp.nan * self.gates + 0 * y
 
 
 class _NegativeBinomial(_Counts):
@@ -165,7 +166,7 @@ class _NegativeBinomial(_Counts):
 
     def __init__(self, law: Any, m: int) -> None:
         super().__init__(law, m)
-        self.size = jnp.asarray(law.concentration, float)
+        self.size = jnp.asarray(law.concentration, jnp.result_type(1.0 * law.rate))
         self.mean = self.size / law.rate + _LEAST
 
     def _log_prob(self, y: Array, mean: Array) -> Array:

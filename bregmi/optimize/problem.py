@@ -62,8 +62,10 @@ class Problem(Pytree):
 
     def has_first_try(self) -> bool:
         """Whether the method may be the adaptive one, whatever channel `build` gives."""
-        is_sampled = not callable(self.target) and self.prior.latent_dimension is not None
-        return is_sampled and self.method in ("auto", "adaptive")
+        if callable(self.target) or self.prior.latent_dimension is None:
+            return False
+        # Gaussians have methods of their own on most channels.
+        return self.method == "adaptive" or (self.method == "auto" and not self.prior.is_signed)
 
     def watch(self, params: Any) -> Any:
         return None if self.monitor is None else self.monitor(self.build(params))

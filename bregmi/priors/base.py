@@ -103,9 +103,9 @@ class Prior(Pytree):
         """Zeros, whose derivative is what `transform` misses of the covariance of log X."""
         return None
 
-    def is_singular(self) -> Array:
-        """Whether `transform` misses the slope in some direction of a covariance."""
-        return jnp.array(False)
+    def missed_slope(self) -> Array:
+        """Zero, with a slope of NaN in any covariance whose own slope `transform` would miss."""
+        return jnp.zeros((), self.weights.dtype)
 
     def as_gaussians(self) -> Any:
         """The same law as a `GaussianMixture`, or None."""

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks, covariance
 from bregmi.core.covariance import Covariances, LowRank
+from bregmi.core.derivatives import with_slope
 from bregmi.core.factor import factorize
 from bregmi.core.functions import apply_map
 from bregmi.core.numerics import common_dtype, symmetric
@@ -113,10 +114,13 @@ class GaussianMixture(Prior):
         factors = self._square_roots()[0]
         return symmetric(self.covs) - factors @ factors.mT  # type: ignore[arg-type]
 
-    def is_singular(self) -> Array:
-        if not self._is_full:
-            return (covariance.own_variances(self.covs, self.dimension) == 0).any()
-        return jnp.isnan(factorize(jax.lax.stop_gradient(self.covs)).half_logdet).any()
+    def missed_slope(self) -> Array:
+        covs: Any = self.covs.diagonal if isinstance(self.covs, LowRank) else self.covs
+        if self._is_full:
+            is_singular = jnp.isnan(factorize(jax.lax.stop_gradient(covs)).half_logdet).any()
+        else:
+            is_singular = (covs == 0).any()
+        return with_slope(covs, jnp.where(is_singular, jnp.nan, 0))
 
     def as_gaussians(self) -> "GaussianMixture":
         return self

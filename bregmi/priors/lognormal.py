@@ -85,8 +85,8 @@ class LogNormalMixture(Prior):
         """
         return self.logarithm.missed_covariance()
 
-    def is_singular(self) -> Array:
-        return self.logarithm.is_singular()
+    def missed_slope(self) -> Array:
+        return self.logarithm.missed_slope()
 
     def sample_components(self, key: Array, components: Array) -> Array:
         return jnp.exp(self.logarithm.sample_components(key, components))

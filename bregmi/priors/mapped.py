@@ -53,13 +53,8 @@ class MappedPrior(Prior):
     def latent_dimension(self) -> int | None:
         return self.source.latent_dimension
 
-    @property
-    def covs(self) -> Any:
-        """Those of `source`, if it has any, which are what `is_singular` is about."""
-        return self.source.covs  # type: ignore[attr-defined]
-
-    def is_singular(self) -> Array:
-        return self.source.is_singular()
+    def missed_slope(self) -> Array:
+        return self.source.missed_slope()
 
     def is_valid(self) -> Array:
         return super().is_valid() & self.source.is_valid()
