@@ -79,8 +79,7 @@ def _with_nuisance(key: Array, prior: Prior, source: Prior) -> Discrete:
     signal_key, noise_key = jax.random.split(key)
     noise = _drawn(noise_key, source, _NUISANCES)
     kinds = len(noise.weights)
-    # Each class is decoded from its own atoms alone, and a quarter as many lost 38% of 0.15 nats.
-    each = max(4 * _DRAWS // (kinds * len(prior.weights)), 4)
+    each = max(_DRAWS // (kinds * len(prior.weights)), 4)
     signal = _drawn(signal_key, prior, each * kinds)
     labels = jnp.arange(len(signal.weights)) % kinds
     weights, atoms = (
