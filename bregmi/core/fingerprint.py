@@ -58,13 +58,12 @@ _KNOWN: dict[bool, Any] = {flag: weakref.WeakKeyDictionary() for flag in (False,
 
 
 def _parameter(value: Any, differentiable: bool) -> Hashable:
-    if isinstance(value, ClosedJaxpr):
-        return _parameter(value.jaxpr, differentiable), tuple(map(_content, value.consts))
-    if isinstance(value, Jaxpr):
-        known = _KNOWN[differentiable]
-        if value not in known:
-            known[value] = Fingerprint(value, differentiable)
-        return known[value]
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        # Newer JAX has one class for both, which is its own `jaxpr`.
+        jaxpr, known = getattr(value, "jaxpr", value), _KNOWN[differentiable]
+        if jaxpr not in known:
+            known[jaxpr] = Fingerprint(jaxpr, differentiable)
+        return known[jaxpr], tuple(map(_content, getattr(value, "consts", ())))
     if isinstance(value, tuple | list):
         return tuple(_parameter(item, differentiable) for item in value)
     return value if isinstance(value, Hashable) else object()
