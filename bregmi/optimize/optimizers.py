@@ -107,7 +107,7 @@ def _behaviour(optimizer: Any, params: Any) -> Behaviour:
 
     point, gradients = uneven(1.0), (uneven(2.0), uneven(3.0))
 
-    def second_update(value: float) -> Any:
+    def second_update(point: Any, value: float) -> Any:
         """The second, since momentum shows only then and a warm-up makes the first 0."""
 
         def step(state: Any, gradient: Any) -> tuple[Any, Any]:
@@ -119,26 +119,28 @@ def _behaviour(optimizer: Any, params: Any) -> Behaviour:
 
         return step(step(state, gradients[0])[1], gradients[1])[0]
 
-    def gains(value: float) -> Any:
+    def gains(point: Any, value: float) -> list[Array]:
         """For each entry, the step down as a multiple of its gradient."""
-        update = second_update(value)
+        update = second_update(point, value)
         if jax.tree.map(jnp.shape, update) != jax.tree.map(jnp.shape, point):
             raise ValueError("its updates do not have the shapes of the parameters")
-        return jax.tree.map(lambda step, slope: -(step / slope).real.ravel(), update, gradients[1])
+        pairs = zip(jax.tree.leaves(update), jax.tree.leaves(gradients[1]), strict=True)
+        return [-(step / slope).real.ravel() for step, slope in pairs]
 
     state = None
     try:
         state = optimizer.init(point)
-        below_zero, above_zero = (jax.tree.leaves(gains(value)) for value in (-1e-6, 1e3))
+        usual = gains(point, 1e3)
+        # Momo adds gradient · point to the loss, which would round a small loss away.
+        below_zero = gains(jax.tree.map(lambda leaf: 1e-3 / leaf.size * leaf, point), -1e-6)
     except (AssertionError, AttributeError, TypeError, ValueError) as error:
         raise ValueError(_refusal(optimizer, state, error)) from error
 
     def moves_down(gains: list[Array]) -> Array:
         return jnp.concatenate(gains).sum() > 0
 
-    even = jnp.stack([jnp.ptp(each) <= 1e-4 * each.max() for each in below_zero]).all()
-    descends = moves_down(below_zero) | ~moves_down(above_zero)
-    return Behaviour(even & moves_down(below_zero), descends)
+    even = jnp.stack([jnp.ptp(each) <= 1e-4 * each.max() for each in usual]).all()
+    return Behaviour(even & moves_down(usual), moves_down(below_zero) | ~moves_down(usual))
 
 
 def _refusal(optimizer: Any, state: Any, error: Exception) -> str:
