@@ -104,7 +104,7 @@ def in_measurements(channel: GaussianChannel, prior: Prior) -> tuple[GaussianCha
     return direct, Joint.of(prior, pushed)
 
 
-def with_input_noise(method: Callable[..., Conditioner]) -> Callable[..., Conditioner]:
+def extend_to_input_noise(method: Callable[..., Conditioner]) -> Callable[..., Conditioner]:
     """Extend a posterior method to mixtures of input noise, and to the nuisance."""
 
     def run(channel: Any, prior: Prior, target: str) -> Conditioner:

@@ -65,7 +65,7 @@ def _rule(light: Light, constants: Any, options: _Options) -> tuple[Array, Estim
     rounding = rounding_error(light)
     valid &= jnp.isfinite(factorize(light.covs).root).all()
 
-    def judged(term: Term, error: Array, limit: float, most: float = jnp.inf) -> _Result:
+    def with_doubt(term: Term, error: Array, limit: float, most: float = jnp.inf) -> _Result:
         allowed = limit * jnp.minimum(term.replicates.mean(), most) + _NEGLIGIBLE
         return _Result(term, error, jnp.nan_to_num(jnp.abs(error / allowed), nan=jnp.inf))
 
@@ -73,14 +73,14 @@ def _rule(light: Light, constants: Any, options: _Options) -> tuple[Array, Estim
     # The slope in brightness is at most half a nat for each row, however large the value is.
     error, most = gaussian_error(light, signal), light.means.shape[1] / 2
     limit = _MOST_SIGNAL_ERROR if signal else _MOST_CLASS_ERROR
-    bright = judged(term, error + rounding, limit, most)
+    bright = with_doubt(term, error + rounding, limit, most)
     is_done = (bright.doubt <= 1) | ~valid
 
     def attempt(state: tuple[Array, Array, _Result]) -> tuple[Array, Array, _Result]:
         number, is_done, best = state
         chosen = jax.lax.select(number == 0, key, pilot_key())
         term, error = propagated_information(chosen, plan, light, estimator, signal)
-        found = judged(term, error + rounding, _MOST_PROPAGATION_ERROR)
+        found = with_doubt(term, error + rounding, _MOST_PROPAGATION_ERROR)
         # The caller's own draws stand, unless they alone are in doubt.
         stands = (number > 0) & ((best.doubt <= 1) | (found.doubt > 1))
         found = select(stands, best._replace(doubt=found.doubt), found)

@@ -12,7 +12,7 @@ from bregmi.core.xla import unfused
 from bregmi.estimators.labels import LabelInformation
 
 
-class Expansion(Protocol):
+class MixtureScores(Protocol):
     """Sums of the component scores s_k, with coefficients `c` of shape (K, draws).
 
     Without labels, all components count as one class.

@@ -27,7 +27,7 @@ from bregmi.core.tiling import apply_own
 from bregmi.core.xla import unfused
 from bregmi.estimators.control_variates import GaussianControlVariate, gaussian_control
 from bregmi.estimators.labels import LabelInformation, Responsibilities, Term, can_expand
-from bregmi.estimators.mixture_scores import Expansion, Quadratic, Whitened, about
+from bregmi.estimators.mixture_scores import MixtureScores, Quadratic, Whitened, about
 from bregmi.estimators.tiles import in_tiles
 
 # The share of each covariance's slope that is transposed, which gives the least variance.
@@ -68,10 +68,10 @@ def _tiled_information(
     slopes = about(means, precision)
     control = gaussian_control(estimator, mixture, factor) if controlled else None
 
-    def moments(expand: Callable[..., Expansion], y: Array, own: Array, weight: Array) -> Any:
-        expansion = expand(estimator, means, factor, slopes, y)
-        posterior = estimator.weigh(expansion.log_likelihoods, own, weight)
-        return posterior.with_gradient(_moments(expansion, posterior, estimator, y, control))
+    def moments(kind: Callable[..., MixtureScores], y: Array, own: Array, weight: Array) -> Any:
+        scores = kind(estimator, means, factor, slopes, y)
+        posterior = estimator.weigh(scores.log_likelihoods, own, weight)
+        return posterior.with_gradient(_moments(scores, posterior, estimator, y, control))
 
     kernel, width = functools.partial(moments, Whitened), count * (m + 1)
     if expands:
@@ -103,7 +103,7 @@ def _tiled_information(
 
 
 def _moments(
-    expansion: Expansion,
+    scores: MixtureScores,
     posterior: Responsibilities,
     estimator: LabelInformation,
     y: Array,
@@ -111,7 +111,7 @@ def _moments(
 ) -> tuple[Array, Any]:
     """Σ_draws r_k (−s_k, 1) (s − s_G)ᵀ less the control's share, and the control's own sums."""
     probs, importance = posterior.probs, posterior.importance
-    sums = expansion.scores(probs)
+    sums = scores.scores(probs)
     score, class_scores = sums.sum(0), None
     own: Array | float
     if estimator.labels is None:
@@ -125,4 +125,4 @@ def _moments(
     if control is not None:
         controls = control.controls(y, posterior, score, class_scores)
         contrasts, own = contrasts + control.share * (control.slope @ y), own - control.share
-    return expansion.cross(unfused(probs * importance), unfused(contrasts), own), controls
+    return scores.cross(unfused(probs * importance), unfused(contrasts), own), controls

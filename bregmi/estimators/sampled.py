@@ -23,7 +23,13 @@ from bregmi.core.xla import without_loops
 from bregmi.estimators.jackknife import Series
 from bregmi.estimators.labels import LabelInformation
 from bregmi.estimators.result import Estimate, standard_error
-from bregmi.estimators.samplers import Batch, Problem, Task, from_own_particles, from_prior_draws
+from bregmi.estimators.samplers import (
+    BatchMeans,
+    SampledModel,
+    Task,
+    from_own_particles,
+    from_prior_draws,
+)
 from bregmi.noise import ExponentialFamily
 from bregmi.priors import Prior
 
@@ -72,7 +78,7 @@ class _Options(NamedTuple):
     num_classes: int
     in_prior: bool = False
 
-    def for_tangents(self, is_needed: Problem) -> "_Options":
+    def for_tangents(self, is_needed: SampledModel) -> "_Options":
         return self._replace(in_prior=any(jax.tree.leaves((is_needed.source, is_needed.unseen))))
 
 
@@ -85,7 +91,7 @@ class _Result(NamedTuple):
 
     numbers: Array
     serves: Array
-    gradient: Problem
+    gradient: SampledModel
     turn: Array | int = 0
 
     @property
@@ -126,7 +132,9 @@ def sampled_information(
         unseen, missing = None, prior.missed_slope()  # Price's formula does not apply
     source = prior if latents is None else prior.decoder()
     weights = prior.weights / prior.weights.sum()
-    problem = Problem(weights, source, form, unseen, latents, len(channel.phi), prior.dimension)
+    problem = SampledModel(
+        weights, source, form, unseen, latents, len(channel.phi), prior.dimension
+    )
     valid = is_valid(form, prior)
     # An invalid model gets the first sampler alone, and is NaN for its own reason.
     control = control._replace(turn=jnp.where(valid, control.turn, 0))
@@ -138,7 +146,9 @@ def sampled_information(
 
 
 @closed_form
-def _rule(problem: Problem, constants: Any, options: _Options) -> tuple[Array, Any, Problem]:
+def _rule(
+    problem: SampledModel, constants: Any, options: _Options
+) -> tuple[Array, Any, SampledModel]:
     (key, labels, control), (samplers, plan, signal, num_classes, in_prior) = constants, options
     task = Task(problem, LabelInformation(problem.weights, labels, num_classes), signal, in_prior)
     result = _climb(key, plan, task, samplers, control)
@@ -174,19 +184,19 @@ def _climb(
     table, numbers = _Turn(*map(jnp.array, zip(*turns, strict=True))), jnp.arange(len(turns))
     kinds = {turn.kind for turn in turns}
 
-    def with_prior_draws(key: Array, number: Array, effort: Array) -> Batch:
+    def with_prior_draws(key: Array, number: Array, effort: Array) -> BatchMeans:
         figures, gradient = from_prior_draws(key, shared, task, max(size, 8), effort)
         column = (jnp.arange(plan.replicates) == number // each) * plan.replicates
-        return Batch(figures * column, gradient)
+        return BatchMeans(figures * column, gradient)
 
-    def with_own_particles(key: Array, _number: Array, effort: Array) -> Batch:
+    def with_own_particles(key: Array, _number: Array, effort: Array) -> BatchMeans:
         return from_own_particles(key, own, task, effort if ANNEALING in kinds else 0)
 
     def run(turn: _Turn) -> _Result:
         chosen = jax.lax.select(turn.is_pilot, pilot_key(), key)
         chosen = chosen if task.problem.latents is None else without_loops(chosen)
 
-        def batch(number: Array) -> Batch:
+        def batch(number: Array) -> BatchMeans:
             arguments = jax.random.fold_in(chosen, number), number, turn.effort
             if PRIOR in kinds and len(kinds) > 1:
                 return jax.lax.cond(
@@ -220,7 +230,11 @@ def _climb(
 
 
 def _schedule(
-    samplers: tuple[Sampler, ...], plan: Plan, shared_batches: int, draws: int, problem: Problem
+    samplers: tuple[Sampler, ...],
+    plan: Plan,
+    shared_batches: int,
+    draws: int,
+    problem: SampledModel,
 ) -> list[_Turn]:
     """The turns in order, where a batch of own particles has this many `draws`."""
     whole, piloted = (-(-count // draws) for count in (plan.num_samples, _PILOT_DRAWS))
@@ -241,7 +255,7 @@ def _schedule(
     return turns
 
 
-def _result(total: Batch, count: Array, draws: Array, task: Task, tolerance: Any) -> _Result:
+def _result(total: BatchMeans, count: Array, draws: Array, task: Task, tolerance: Any) -> _Result:
     """The estimate from the `total` of `count` batches. An invalid model serves, as NaN."""
     figures, gradient = jax.tree.map(lambda leaf: leaf / count, total)
     series, means = Series(*figures[2:]), Series(*figures[2:].mean(1))

@@ -31,7 +31,7 @@ from bregmi.noise import ExponentialFamily, NoiseModel
 _MOST_SLOPE_ROUNDING = 30.0
 
 
-class Problem(Pytree):
+class SampledModel(Pytree):
     """What the gradient is taken in.
 
     Attributes:
@@ -47,12 +47,12 @@ class Problem(Pytree):
     rows: int = static()
     width: int = static()  # of a signal
 
-    def variables(self, in_prior: bool) -> "Problem":
+    def variables(self, in_prior: bool) -> "SampledModel":
         """The floating-point arrays, but the prior's own only if `in_prior`."""
         floats = eqx.filter(self, eqx.is_inexact_array)
         return floats if in_prior else unchecked_replace(floats, source=None, unseen=None)
 
-    def vjp(self, function: Callable[["Problem"], Any], in_prior: bool, **options: Any) -> Any:
+    def vjp(self, function: Callable[["SampledModel"], Any], in_prior: bool, **options: Any) -> Any:
         variables = self.variables(in_prior)
         return jax.vjp(lambda some: function(eqx.combine(some, self)), variables, **options)
 
@@ -78,20 +78,20 @@ class Problem(Pytree):
 class Task(NamedTuple):
     """What all the batches of one call share."""
 
-    problem: Problem
+    problem: SampledModel
     estimator: LabelInformation
     signal: bool  # or else the class
     in_prior: bool  # whether the gradient in the prior's own parameters is needed
 
 
-class Batch(NamedTuple):
+class BatchMeans(NamedTuple):
     """Means over a batch's draws, with an entry for each replicate, and the mean gradient."""
 
     figures: Array  # (2 + len(Series), replicates): `Responsibilities.series`, and then `Series`
-    gradient: Problem
+    gradient: SampledModel
 
 
-def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array) -> Batch:
+def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array) -> BatchMeans:
     """All draws share `sets` × `size` particles in each half of each component.
 
     One set is held at a time. A first pass over the sets sums the evidence, and a second takes
@@ -103,7 +103,7 @@ def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array)
     is_product = isinstance(noise, ExponentialFamily)
     kind: Any = SharedParticles if is_product else EntrywiseParticles
 
-    def means_of(number: Array, problem: Problem) -> tuple[Array, Any]:
+    def means_of(number: Array, problem: SampledModel) -> tuple[Array, Any]:
         # Common numbers make classes that are alike cancel, but give the signal fewer particles.
         x = problem.draw_signals(jax.random.fold_in(signal_key, number), 2 * size, not signal)
         responses, baseline = problem.form.response(x), problem.form.baseline
@@ -117,7 +117,7 @@ def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array)
         # Neighbouring draws take neighbouring particles, so that none is used much more often.
         own, slot = estimator.pick(u[1]), (u[0] * plan.num_samples).astype(jnp.int32) % (2 * size)
 
-        def visit(step: Array, state: tuple) -> tuple[_Draw, Summary, Array, Problem]:
+        def visit(step: Array, state: tuple) -> tuple[_Draw, Summary, Array, SampledModel]:
             of_set = functools.partial(means_of, step % sets)
             halves, pull, (x, gain) = problem.vjp(of_set, in_prior, has_aux=True)
             means = halves.reshape(count, -1, m)[own, slot]
@@ -159,10 +159,12 @@ def from_prior_draws(key: Array, plan: Plan, task: Task, size: int, sets: Array)
     # A chunk draws its particles anew, so it is as large as memory allows.
     width = count * size // 8 if is_product else 2 * count * size * m * noise.width
     dimension, dtype = 2 + noise.uniforms_per_row * m, problem.weights.dtype
-    return Batch(*average(integrand, draw_key, plan, dimension=dimension, width=width, dtype=dtype))
+    return BatchMeans(
+        *average(integrand, draw_key, plan, dimension=dimension, width=width, dtype=dtype)
+    )
 
 
-def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -> Batch:
+def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -> BatchMeans:
     """Each draw has its own particles: from a fitted proposal, or two chains of `steps` > 0."""
     problem, estimator, signal, in_prior = task
     model, m, noise, dtype = problem.model, problem.rows, problem.form.noise, problem.weights.dtype
@@ -218,7 +220,7 @@ def from_own_particles(key: Array, plan: Plan, task: Task, steps: Array | int) -
     # Small chunks, as a chunk waits for its slowest fit.
     options = {"dimension": 1 + noise.uniforms_per_row * m + d, "dtype": dtype}
     series, gradient = average(integrand, key, plan, width=max(16 * pairs * each, 2**20), **options)  # type: ignore[arg-type]
-    return Batch(series, gradient)
+    return BatchMeans(series, gradient)
 
 
 class _Draw(NamedTuple):
@@ -243,13 +245,13 @@ def _figures(terms: Combined) -> Array:
     return jnp.concatenate([terms.posterior.series, jnp.stack(terms.series)])
 
 
-def _with_noise(gradient: Problem, by_noise: NoiseModel) -> Problem:
+def _with_noise(gradient: SampledModel, by_noise: NoiseModel) -> SampledModel:
     return unchecked_replace(gradient, form=unchecked_replace(gradient.form, noise=by_noise))
 
 
 def _with_direct_terms(
-    gradient: Problem, task: Task, summary: Summary, terms: Combined, draw: _Draw
-) -> Problem:
+    gradient: SampledModel, task: Task, summary: Summary, terms: Combined, draw: _Draw
+) -> SampledModel:
     """`gradient` with the slopes that do not pass through the particles."""
     problem, estimator, signal, in_prior = task
     unseen = None
@@ -259,7 +261,7 @@ def _with_direct_terms(
 
 
 def _price_gradient(
-    problem: Problem,
+    problem: SampledModel,
     estimator: LabelInformation,
     means: Centred,
     terms: Combined,

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from bregmi.channels import Channel, check_problem
-from bregmi.conditioners import input_noise
 from bregmi.conditioners.atoms import condition_atoms
 from bregmi.conditioners.base import Conditioner
 from bregmi.conditioners.gaussian_light import condition_gaussian_light
 from bregmi.conditioners.gaussians import condition_gaussians
 from bregmi.conditioners.importance import from_prior_draws, from_proposal
+from bregmi.conditioners.input_noise import extend_to_input_noise
 from bregmi.conditioners.laplace import laplace
 from bregmi.conditioners.latents import has_draws, has_latents
 from bregmi.conditioners.nuts import nuts
@@ -83,7 +83,7 @@ def _of_atoms(key: Any, channel: Channel, prior: Discrete, *options: Any) -> Est
 
 
 def _conditioner(run: Callable[..., Conditioner], **options: Any) -> Callable[..., Conditioner]:
-    return input_noise.with_input_noise(partial(run, **options))
+    return extend_to_input_noise(partial(run, **options))
 
 
 def _estimator(samplers: tuple[sampled.Sampler, ...]) -> Callable[..., Estimate]:
