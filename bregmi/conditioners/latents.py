@@ -46,9 +46,13 @@ class LatentModel(Pytree):
 
 
 def floored_means(form: StandardForm, x: Array) -> Array:
-    """The means of signals from a continuous prior, with the lowest floor that float32 allows."""
-    means = form.means(x)
-    return form.noise.floored(means, jnp.asarray(1e-9, means.dtype))
+    """The means of signals from a continuous prior."""
+    return with_lowest_floor(form.noise, form.means(x))
+
+
+def with_lowest_floor(noise: NoiseModel, means: Array) -> Array:
+    """`means` with the lowest floor that float32 allows, which is 1e-18 for a rate."""
+    return noise.floored(means, jnp.asarray(1e-9, means.dtype))
 
 
 def has_draws(channel: Channel, prior: Prior) -> bool:

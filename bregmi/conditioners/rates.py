@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bregmi.channels import Channel
-from bregmi.conditioners.latents import has_draws
+from bregmi.conditioners.latents import has_draws, with_lowest_floor
 from bregmi.core import covariance
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import all_finite, diagonals, epsilon
@@ -40,7 +40,7 @@ class Detector(NamedTuple):
         return self.noise.full_well if isinstance(self.noise, CameraNoise) else None
 
     def rates(self, light: Array) -> Array:
-        return self.noise.floored(jnp.maximum(light, 0) + self.dark, jnp.asarray(1e-9, light.dtype))
+        return with_lowest_floor(self.noise, jnp.maximum(light, 0) + self.dark)
 
     def variances(self, light: Array) -> Array:
         """Of the noise; never zero."""

@@ -14,13 +14,9 @@ from jax import Array
 from bregmi.core.factor import Factor
 from bregmi.core.gaussian import log_density, real_coordinates, squared_norm
 from bregmi.core.sampling import categorical_quantile, normal_quantile, poisson_quantile
+from bregmi.estimators.labels import defensive_mixture
 from bregmi.noise import NoiseModel, PoissonNoise
 from bregmi.noise.exponential import Expansion
-
-
-def defensive_mixture(weights: Array) -> Array:
-    """Constant probabilities to draw with, close to `weights` but never zero."""
-    return jax.lax.stop_gradient(0.95 * weights + 0.05 / len(weights))
 
 
 class GaussianBatch(NamedTuple):

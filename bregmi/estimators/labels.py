@@ -59,7 +59,7 @@ class LabelInformation:
         self.weights = jnp.maximum(weights, _LEAST_WEIGHT)
         self.labels, self.num_classes, self.tile = labels, num_classes, tile
         self.class_weights = jnp.maximum(self.by_class(self.weights), _LEAST_WEIGHT)
-        self.proposal = (1 - _EVEN_SHARE) * weights + _EVEN_SHARE / len(weights)
+        self.proposal = defensive_mixture(weights)
         self.cumulative = jnp.cumsum(self.proposal)
         self.order: Array | None = None
 
@@ -145,6 +145,11 @@ class LabelInformation:
         # When few draws land in an overlap, the next one could add about a nat to the sum.
         unseen = jnp.minimum(entropy, 1) / draws * jnp.exp(-remainder * draws / 8)
         return Term(replicates, jnp.where(saturated, unseen, 0), gradient)
+
+
+def defensive_mixture(weights: Array) -> Array:
+    """Constant probabilities to draw with, close to `weights` but never zero."""
+    return jax.lax.stop_gradient((1 - _EVEN_SHARE) * weights + _EVEN_SHARE / len(weights))
 
 
 def ratio_divergence(ratio: Array, log_ratio: Array) -> Array:

@@ -24,7 +24,8 @@ from bregmi.core.draws import Plan, average
 from bregmi.core.factor import factorize
 from bregmi.core.numerics import tiny
 from bregmi.core.sampling import categorical_quantile, pilot_key
-from bregmi.estimators.batches import AnyBatch, CountedBatch, GaussianBatch, defensive_mixture
+from bregmi.estimators.batches import AnyBatch, CountedBatch, GaussianBatch
+from bregmi.estimators.labels import defensive_mixture
 from bregmi.estimators.result import Estimate, standard_error
 from bregmi.priors import Discrete
 
