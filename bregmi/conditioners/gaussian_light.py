@@ -1,9 +1,9 @@
 """The posterior of a Gaussian mixture under photon noise.
 
 Y depends on X only through the light Z = ΦX, so X given Z and the component is the usual Gaussian
-conditional. With G = ΩΦᵀ, u = Z − Φμ and C = ΦΩΦᵀ,
+conditional. With F = ΩΦᵀ, u = Z − Φμ and C = ΦΩΦᵀ,
 
-    E[X | y] = μ + G E[C⁻¹u | y],    Cov[X | y] = Ω − G (C⁻¹ − Cov[C⁻¹u | y]) Gᵀ.
+    E[X | y] = μ + F E[C⁻¹u | y],    Cov[X | y] = Ω − F (C⁻¹ − Cov[C⁻¹u | y]) Fᵀ.
 
 Both moments and the evidence come from a Gaussian site for each row's likelihood. In bright light
 that is its parabola about the reading; elsewhere expectation propagation fits it.

@@ -97,6 +97,8 @@ def in_measurements(channel: GaussianChannel, prior: Prior) -> tuple[GaussianCha
     noise, phi = channel.input_noise, channel.phi
     assert noise is not None
     totals = covariance.push(noise.covs, phi) + channel.noise_matrix
+    # (Σ totals⁻¹)⁻¹ is under every total, so 0.75 of it leaves N′ at least a quarter of each. More
+    # would bring N′ nearer to singular; less would narrow the likelihood that samplers must find.
     common = factorize(factorize(jax.lax.stop_gradient(totals)).precision.sum(0)).precision * 0.75
     pushed = unchecked_replace(noise, means=noise.means @ phi.T, covs=totals - common)
     wide = jnp.concatenate([phi, jnp.eye(len(phi), dtype=phi.dtype)], 1)

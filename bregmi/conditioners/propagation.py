@@ -1,14 +1,14 @@
 """Expectation propagation (Minka 2001) for Gaussian light Z ~ N(μ, C) that is clipped and counted.
 
 With u = Z − μ, each row's likelihood is replaced by a Gaussian site exp(ν u − τ u² / 2). The cavity
-N(c, v) of a row is its law given the other sites. A site is right when it gives the cavity the
-same mean and variance as the true likelihood does. With T = diag(τ), A = I + T^½ C T^½,
-a = diag(A⁻¹) and α = C⁻¹ E[u] = T^½ A⁻¹ T^-½ ν,
+N(c, b) of a row is its law given the other sites. A site is right when it gives the cavity the
+same mean and variance as the true likelihood does. With R = diag(√τ), A = I + R C R,
+a = diag(A⁻¹) and α = C⁻¹ E[u] = R A⁻¹ R⁻¹ ν,
 
-    v = (1 / a − 1) / τ,    c = C α − v α,
-    log p(y) = Σ log Z − ½ (log det A + Σ log a + α·c),
+    b = (1 / a − 1) / τ,    c = C α − b α,
+    log p(y) = Σ log ζ − ½ (log det A + Σ log a + α·c),
 
-where Z is the evidence of a row under its cavity (Rasmussen and Williams 2006, eq 3.65, rearranged
+where ζ is the evidence of a row under its cavity (Rasmussen and Williams 2006, eq 3.65, rearranged
 so that nothing large cancels). C is never inverted, so it may be singular. The batch is the last
 axis of every array.
 """
@@ -48,7 +48,7 @@ class Cavities(NamedTuple):
     log_determinant: Array  # of A, (batch,)
     pulls: Array  # α
     centres: Array  # c
-    variances: Array  # v
+    variances: Array  # b
 
     @property
     def means(self) -> Array:
@@ -57,12 +57,12 @@ class Cavities(NamedTuple):
 
     @property
     def explained(self) -> Array:
-        """C⁻¹ − Cov[C⁻¹u] = T^½ A⁻¹ T^½, (m, m, batch)."""
+        """C⁻¹ − Cov[C⁻¹u] = R A⁻¹ R, (m, m, batch)."""
         root = jnp.sqrt(self.precisions)
         return self.inverse * root * root[:, None]
 
     def log_evidence(self, of_rows: Array) -> Array:
-        """log p(y), less the noise model's constant, from each row's log Z."""
+        """log p(y), less the noise model's constant, from each row's log ζ."""
         rows = of_rows - (jnp.log(self.kept) + self.pulls * self.centres) / 2
         return rows.sum(0) - self.log_determinant / 2
 
@@ -79,7 +79,7 @@ class Approximation(NamedTuple):
 
     @property
     def regression(self) -> Array:
-        """H, (m, m, batch): given u_i, the mean of C⁻¹u is α + H[i] ((u_i − c_i) / v_i − α_i)."""
+        """B, (m, m, batch): given u_i, the mean of C⁻¹u is α + B[i] ((u_i − c_i) / b_i − α_i)."""
         root = jnp.sqrt(self.cavities.precisions)
         return self.cavities.inverse * root * (1 / (root * self.cavities.kept))[:, None]
 

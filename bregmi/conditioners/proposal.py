@@ -215,6 +215,9 @@ def mirrored_pairs(
 def _sheared_centres(model: LatentModel, fit: Fit, across: Array) -> Array:
     """Centres (K, S, r) that undo how `across` bends the measurements, to within their noise."""
     gain, centre = fit.weighted @ fit.factor.precision, fit.centre[:, None]
+    # A bend must shrink to the posterior's width, 1 / √stiffness, and each round shrinks it by some
+    # factor, so the rounds grow as a logarithm. Each costs one evaluation of every pair's means.
+    # Too few leave the density exact, but the weights uneven.
     rounds = jnp.clip(jnp.log(fit.stiffness.max() + 1) - 4, 1, 24)
 
     def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:

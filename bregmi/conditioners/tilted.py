@@ -1,6 +1,6 @@
 """Quadrature for one row's light z under a Gaussian and its reading y: the tilted density
 
-    N(z; c, v) p(y | max(z, 0) + λ).
+    N(z; c, b) p(y | max(z, 0) + λ).
 
 The likelihood is constant below z = 0, and again far above a full well. Each of those tails, and
 the smooth part between them, gets a Gauss-Legendre rule of its own, so no rule crosses the kink.
@@ -140,12 +140,12 @@ def _tail(edge: Array) -> tuple[Array, Array, Array]:
 def _window(
     counts: Array, dark: Array, centre: Array, variance: Array
 ) -> tuple[Array, Array, Array]:
-    """Where N(z; c, v) Pois(`counts`; z + `dark`) is not negligible in z ≥ 0.
+    """Where N(z; c, b) Pois(`counts`; z + `dark`) is not negligible in z ≥ 0.
 
     Returns its lower end, the same less c, and its width. The first two are found separately, as
     either can be a small difference of large numbers.
     """
-    # The mode's rate r solves counts / r − 1 = (r − expected) / v.
+    # The mode's rate r solves counts / r − 1 = (r − expected) / b.
     expected = centre + dark
     root = jnp.hypot(expected - variance, 2 * jnp.sqrt(variance * counts))
     rate = _larger_root(variance - expected, variance * counts, root)

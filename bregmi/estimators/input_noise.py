@@ -23,8 +23,8 @@ from bregmi.estimators.result import Estimate, standard_error
 from bregmi.estimators.sampled import Control
 from bregmi.priors import Prior
 
-# Each entropy's bias must be under this share of a rough value of their difference, or under the
-# floor. A tighter one refuses more problems.
+# The harder entropy's bias must be under this share of a rough value of the difference, or under
+# the floor, in nats. A tighter one refuses more problems. The other entropy is not judged.
 _MOST_BIAS, _BIAS_FLOOR = 0.1, 1e-3
 
 

@@ -143,6 +143,8 @@ class LabelInformation:
         saturated = remainder < gains.mean()
         replicates = jnp.where(saturated, entropy - jnp.maximum(remainders, 0), gains)
         # When few draws land in an overlap, the next one could add about a nat to the sum.
+        # The draws have seen `remainder * draws` nats of overlap, and the floor falls by e for each
+        # 8 of them. Fewer would trust the spread of a handful of hits; more would overstate errors.
         unseen = jnp.minimum(entropy, 1) / draws * jnp.exp(-remainder * draws / 8)
         return Term(replicates, jnp.where(saturated, unseen, 0), gradient)
 

@@ -43,7 +43,7 @@ class _Visit(NamedTuple):
     """One component's posterior for each draw; (draws,) or (m, draws).
 
     The three `slopes` and `velocities` are means of v (θ(g) − θ(E g)) and of v: as they are, where
-    the light is not clipped, and there times (u − c) / v − α.
+    the light is not clipped, and there times (u − c) / b − α.
     """
 
     log_evidence: Array

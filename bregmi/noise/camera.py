@@ -173,7 +173,11 @@ def _nodes(y: Array, means: Array, sigma: Array, well: Array | None = None) -> t
         return jnp.maximum(size * jnp.maximum(1 - step, jnp.exp(-jnp.maximum(3 * step, 0))), 0.1)
 
     size = jax.lax.fori_loop(0, 4, newton, jnp.maximum(means, y + 0.5))
+    # The peak's precision is the Poisson's plus the read noise's: s² = nσ² / (n + σ²).
     width = jnp.sqrt(size * variance / (size + variance))
+    # With h = max(1, ⌊0.75 s + 0.9⌋), the terms reach about ±3.5 s or more. A smaller h would cut
+    # off the tails, and a larger one would sample the peak too coarsely: h / s is at most 1.4
+    # wherever counts are skipped. The step 2εn keeps huge counts apart after rounding.
     stride = jnp.maximum(jnp.floor(0.75 * width + 0.9), jnp.maximum(2 * epsilon(size) * size, 1))
     span = stride * (_TERMS - 1)
     top = jnp.maximum(jnp.round(size - 0.5 - span / 2), 0) + span
@@ -185,9 +189,11 @@ def _nodes(y: Array, means: Array, sigma: Array, well: Array | None = None) -> t
 
 
 def _log_poisson(n: Array, means: Array) -> Array:
-    """log(Pois(n; μ) √(2πn)) by Stirling's series, which is within 1e-4 from n = 1; −μ at n = 0."""
+    """log(Pois(n; μ) √(2πn)) by Stirling's series, within 1.2e-4 from n = 1; −μ at n = 0."""
     positive = jnp.maximum(n, 0.5)  # the midpoint rule has counts that end in a half
     inverse = 1 / positive
+    # The series has 1260 for 1600, which stands in for the terms left out. It cuts the error at
+    # n = 1 from 2.9e-4, and adds under 1e-6 at any larger whole count.
     stirling = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1600))
     ratio = jnp.maximum((positive - means) / means, -1 + epsilon(n))
     logs = (positive - means) - positive * jnp.log1p(ratio) - stirling
