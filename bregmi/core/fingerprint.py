@@ -60,7 +60,8 @@ _KNOWN: dict[bool, Any] = {flag: weakref.WeakKeyDictionary() for flag in (False,
 def _parameter(value: Any, differentiable: bool) -> Hashable:
     if isinstance(value, ClosedJaxpr | Jaxpr):
         # Newer JAX has one class for both, which is its own `jaxpr`.
-        jaxpr, known = getattr(value, "jaxpr", value), _KNOWN[differentiable]
+        jaxpr: Any = getattr(value, "jaxpr", value)
+        known = _KNOWN[differentiable]
         if jaxpr not in known:
             known[jaxpr] = Fingerprint(jaxpr, differentiable)
         return known[jaxpr], tuple(map(_content, getattr(value, "consts", ())))
