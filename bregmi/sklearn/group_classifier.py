@@ -1,28 +1,48 @@
 """Classes from the counts of keyword groups."""
 
 import warnings
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
+# The factors on the evidence that calibration tries, 13% apart.
 _LOG_SHARPNESS = np.linspace(-5, 1, 49)
 # Sets the regularisation, whose own option has different names across scikit-learn's versions.
+# In cross-validation on training rows, a tenth of it helped news by half a point and cost cells one.
 _ROW_WEIGHT = 0.03
+_STATE = "directions sharpness log_prior padding shares centre slopes intercepts".split()
 
 
 class GroupClassifier:
     """Logistic regression on whitened shares of the groups, and on their total.
 
     It assumes nothing about independence, so a word in several groups is not counted twice.
+    Given `directions` (m, k), it reads only those combinations of the shares.
     """
 
-    def __init__(self, counts: np.ndarray, labels: np.ndarray) -> None:
+    def __init__(
+        self, counts: np.ndarray, labels: np.ndarray, directions: np.ndarray | None = None
+    ) -> None:
+        self.directions = np.eye(counts.shape[1]) if directions is None else directions
+        self.sharpness = 1.0
+        self.fit(counts, labels)
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> Self:
+        """The classifier whose `vars` were `state`."""
+        classifier = cls.__new__(cls)
+        for name in _STATE:
+            setattr(classifier, name, state[name])
+        return classifier
+
+    def fit(self, counts: np.ndarray, labels: np.ndarray) -> None:
+        """Fit everything but the sharpness, which `calibrate` sets."""
         self.log_prior = np.log(np.bincount(labels) / len(labels))
         self.padding = counts.sum(1).mean() / 10 or 1.0
         self.shares = counts.sum(0) / (counts.sum() or 1.0)
-        self.sharpness = 1.0
         features = self._features(counts)
         self.centre = features.mean(0)
         features -= self.centre
@@ -60,7 +80,7 @@ class GroupClassifier:
 
     def _features(self, counts: np.ndarray) -> np.ndarray:
         totals = counts.sum(1, keepdims=True)
-        excess, padded = counts - totals * self.shares, totals + self.padding
+        excess, padded = (counts - totals * self.shares) @ self.directions, totals + self.padding
         # Evidence grows with length if words are independent, and levels off if they come in
         # bursts. Offering both lets the data choose.
         return np.hstack([excess / (totals + 30 * self.padding), excess / padded, np.log(padded)])

@@ -26,7 +26,7 @@ from bregmi.core.checks import as_count
 from bregmi.optimize.groups import WordModel, design_groups
 from bregmi.sklearn.group_classifier import GroupClassifier
 from bregmi.sklearn.held_out import information_bound, stratified_split
-from bregmi.sklearn.word_model import fit_word_model
+from bregmi.sklearn.word_model import class_directions, fit_word_model
 
 __all__ = ["KeywordGroups"]
 
@@ -103,9 +103,13 @@ class KeywordGroups(
         self.components_[:, words] = groups
         self.word_scores_[:, words] = _word_scores(groups, model)
         sums = X @ self.components_.T
-        self._classifier = GroupClassifier(sums[~held], labels[~held])
+        self._classifier = GroupClassifier(
+            sums[~held], labels[~held], class_directions(groups, model)
+        )
         log_probs = self._classifier.calibrate(sums[held], labels[held])
         bound = information_bound(log_probs, labels[held], np.bincount(labels) / len(labels))
+        if held.any():  # the bound is about the groups, which have still not seen these rows
+            self._classifier.fit(sums, labels)
         self.information_, self.information_stderr_ = bound
         return self
 
