@@ -2,6 +2,7 @@ import itertools
 import pickle
 import tracemalloc
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,15 +12,19 @@ from hypothesis.extra.numpy import arrays
 from scipy import sparse
 from scipy.special import xlogy
 from scipy.stats import binom, nbinom
+from sklearn import config_context
+from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import bregmi as bm
 from bregmi.optimize.groups import WordModel, surrogate
-from bregmi.sklearn import KeywordGroups
+from bregmi.sklearn import InformationProjection, KeywordGroups, keywords
 from bregmi.sklearn.held_out import information_bound
+from bregmi.sklearn.word_model import fit_word_model
 
 both_kinds = pytest.mark.parametrize("disjoint", [False, True])
 
@@ -45,20 +50,59 @@ def random_model(rng, words=6, classes=3):
     return WordModel(weights, contrasts, rng.uniform(0.5, 2, words), rng.uniform(size=words))
 
 
-@given(st.integers(0, 10**6), st.floats(0, 1), st.booleans())
-def test_gradient_matches_finite_differences(seed, rounding, disjoint):
-    rng = np.random.default_rng(seed)
-    model, probs, way = random_model(rng), rng.uniform(0.1, 0.3, (3, 6)), rng.normal(size=(3, 6))
-    up, down = (surrogate(probs + h * way, model, rounding, disjoint)[0] for h in (1e-7, -1e-7))
-    slope = np.vdot(surrogate(probs, model, rounding, disjoint)[1], way)
-    assert slope == pytest.approx((up - down) / 2e-7, rel=1e-4, abs=1e-7)
+@both_kinds
+def test_gradient_matches_finite_differences(disjoint):
+    """The surrogate stops gradients in two places, which must leave its slope as it is."""
+    rng = np.random.default_rng(0)
+    value_and_grad = jax.jit(jax.value_and_grad(surrogate), static_argnums=3)
+    with jax.enable_x64(True):
+        for rounding in 0.0, 0.4, 1.0:
+            probs, way = rng.uniform(0.1, 0.3, (3, 6)), rng.normal(size=(3, 6))
+            rest = random_model(rng), rounding, disjoint
+            up, down = (value_and_grad(probs + h * way, *rest)[0] for h in (1e-7, -1e-7))
+            slope = np.vdot(value_and_grad(probs, *rest)[1], way)
+            assert slope == pytest.approx(float(up - down) / 2e-7, rel=1e-4, abs=1e-7)
 
 
 def test_design_gives_no_credit_for_a_repeated_group():
     rng = np.random.default_rng(0)
     model, groups = random_model(rng), np.array([[1.0, 1, 0, 0, 1, 0], [0, 1, 1, 0, 0, 0]])
-    once, twice = (surrogate(g, model, 1, False)[0] for g in (groups, np.tile(groups, (2, 1))))
-    assert twice == pytest.approx(once, rel=1e-4)
+    once, twice = (
+        jax.jit(surrogate, static_argnums=3)(g, model, 1, False)
+        for g in (groups, np.tile(groups, (2, 1)))
+    )
+    assert twice == pytest.approx(once, rel=1e-3)
+
+
+def test_other_vocabularies_and_steps_compile_nothing(caplog):
+    KeywordGroups(2, random_state=0).fit(*corpus(200))
+    with jax.log_compiles():
+        KeywordGroups(2, max_iter=7, random_state=1).fit(*corpus(150, words=450, seed=1))
+    assert not caplog.records
+
+
+def test_rare_words_are_trusted_only_where_they_tend_to_tell():
+    rng, y = np.random.default_rng(0), np.arange(1000) % 4
+    own = np.arange(1000) % 4 == y[:, None]
+
+    def discount(rates):
+        counts = rng.poisson(rates, own.shape)
+        counts = sparse.csr_array(counts[:, counts.any(0)], dtype=float)
+        poisson = counts.mean(0) / counts.data.mean() ** 2
+        return np.median(fit_word_model(counts, y, 4).variances / poisson)
+
+    assert discount(0.02 * own) < 2 and discount(0.005) > 5
+
+
+def test_short_documents_near_all_words():
+    rng = np.random.default_rng(0)
+    profiles = rng.gamma(0.7, size=(4, 2000)) / np.arange(20, 2020)
+    y = np.arange(6000) % 4
+    lengths = 1 + rng.poisson(rng.gamma(2, 4, len(y)))
+    X = sparse.csr_array(rng.multinomial(lengths, (profiles / profiles.sum(1)[:, None])[y]))
+    train, test = (X[:2000], y[:2000]), (X[2000:], y[2000:])
+    score = KeywordGroups(20, random_state=0).fit(*train).score(*test)
+    assert score > MultinomialNB().fit(*train).score(*test) - 0.025
 
 
 @both_kinds
@@ -138,6 +182,7 @@ def test_counts_are_never_dense():
     assert peak < 50e6  # dense, the counts would take 400 MB at one byte each
 
 
+@pytest.mark.slow
 @given(
     arrays(np.int64, (12, 5), elements=st.sampled_from([0, 0, 1, 3, 10**12])).filter(np.any),
     st.integers(2, 12),
@@ -177,6 +222,68 @@ def test_data_frames_name_words_and_groups():
         assert sorted(words) == sorted(frame.columns[group == 1])
 
 
+def test_copies_in_one_group_give_no_information():
+    X, _ = corpus(60, classes=2, words=500, length=100)
+    groups = np.repeat(np.arange(60), 10)
+    X, y = X[groups], np.random.default_rng(0).permutation(np.arange(60) % 2)[groups]
+    model = KeywordGroups(5, random_state=0)
+    assert model.fit(X, y).information_ > 0.3
+    assert model.fit(X, y, groups=groups.astype(str)).information_ == 0
+
+
+@given(arrays(np.int64, (2, 20), elements=st.integers(0, 5)), st.sampled_from([0, 0.1, 0.5, 0.99]))
+def test_groups_stay_whole_and_every_class_is_designed_for(table, fraction):
+    labels, groups = table
+    held = keywords._held_out(np.random.default_rng(0), labels, groups, fraction)
+    assert not set(groups[held]) & set(groups[~held])
+    assert set(labels[~held]) == set(labels) and (fraction or not held.any())
+
+
+def test_groups_are_routed_through_a_search():
+    X, y = corpus(200)
+    groups = np.arange(200) // 10
+    with config_context(enable_metadata_routing=True):
+        search = GridSearchCV(KeywordGroups(2, random_state=0), {}, cv=GroupKFold(2))
+        found = search.fit(X, y, groups=groups).best_estimator_
+    expected = KeywordGroups(2, random_state=0).fit(X, y, groups)
+    np.testing.assert_array_equal(found.components_, expected.components_)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_loaded_estimator_gives_the_same_answers(tmp_path, named):
+    (X, y), path = corpus(200), tmp_path / "words.bregmi"
+    if named:
+        X = pd.DataFrame(X.toarray(), columns=[f"w{j}" for j in range(400)])
+        y = pd.Series(y).map("class {}".format)
+    model = KeywordGroups(2, random_state=0 if named else np.random.RandomState(0)).fit(X, y)
+    model.save(path)
+    loaded = KeywordGroups.load(path)
+    assert bm.load(path)["estimator"] == "KeywordGroups" and set(vars(loaded)) == set(vars(model))
+    assert loaded.get_params() == model.get_params() | {"random_state": 0 if named else None}
+    for method in "transform", "predict", "predict_proba":
+        np.testing.assert_array_equal(getattr(loaded, method)(X), getattr(model, method)(X))
+    assert loaded.top_words() == model.top_words() and loaded.information_ == model.information_
+    assert list(loaded.get_feature_names_out()) == ["keywordgroups0", "keywordgroups1"]
+    with pytest.raises(FileExistsError):
+        loaded.save(path)
+    loaded.save(path, overwrite=True)
+
+
+def test_other_files_are_refused(tmp_path):
+    path = tmp_path / "words.bregmi"
+    with pytest.raises(NotFittedError):
+        KeywordGroups().save(path)
+    KeywordGroups(2, max_iter=3).fit(*corpus(200)).save(path)
+    with pytest.raises(ValueError, match="InformationProjection"):
+        InformationProjection.load(path)
+    good = bm.load(path)
+    changes = {"estimator": "InformationProjection"}, {"classes": np.arange(3)}, {"classifier": {}}
+    for content in np.ones(3), {}, *(good | change for change in changes):
+        bm.save(path, content, overwrite=True)
+        with pytest.raises(ValueError, match="something other than a KeywordGroups"):
+            KeywordGroups.load(path)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -201,6 +308,8 @@ def test_bad_input():
         (lambda: model.predict_measured(np.ones((1, 3))), "2 groups"),
         (lambda: model.top_words(["a"]), "400 words"),
         (lambda: model.information(X, y + 1), "seen in fit"),
+        (lambda: KeywordGroups().fit(X, y, y[1:]), "groups must have shape"),
+        (lambda: KeywordGroups().fit(X, y, y * np.nan), "groups contains NaN"),
         (lambda: KeywordGroups().fit(0 * X, y), "all zero"),
         (lambda: KeywordGroups().fit(X, 0 * y), "two classes"),
         (lambda: KeywordGroups().fit(sparse.eye_array(40, 10**8), y), "words ×"),

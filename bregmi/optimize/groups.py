@@ -22,13 +22,13 @@ from bregmi.core.xla import inner
 
 # Squared separation given to a typical class and its nearest rival under all words, as distances
 # on training rows are too optimistic. More attends only to the closest pairs, and less to all
-# alike. From 4 to 30 did about equally well.
+# alike. With ten groups, 5 cost up to three points of accuracy and 30 up to one.
 _SEPARATION = 12.0
 # The shape of the Gamma law of evidence over documents. Less keeps distant pairs in play for
 # longer. It is an integer so that the power compiles to products.
 _TAIL = 4
 # How far a word's logits move in a step, and the share of the last move that is kept. Larger steps
-# settle sooner, in worse groups. With these, 400 steps gained under half a point on 150.
+# settle sooner and explore less. With these, 400 steps gained under half a point on 150.
 _RATE, _MOMENTUM = 0.25, 0.8
 # A wider limit leaves memberships nearer 0 and 1, and slower to change. This is within 1%.
 _LOGIT_LIMIT = 5.0

@@ -13,7 +13,16 @@ _LOG_SHARPNESS = np.linspace(-5, 1, 49)
 # Sets the regularisation, whose own option has different names across scikit-learn's versions.
 # In cross-validation on training rows, a tenth of it helped news by half a point and cost cells one.
 _ROW_WEIGHT = 0.03
-_STATE = "directions sharpness log_prior padding shares centre slopes intercepts".split()
+_STATE = (
+    "directions",
+    "sharpness",
+    "log_prior",
+    "padding",
+    "shares",
+    "centre",
+    "slopes",
+    "intercepts",
+)
 
 
 class GroupClassifier:

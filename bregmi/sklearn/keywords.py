@@ -1,7 +1,9 @@
 """`KeywordGroups`: a few sets of words whose summed counts tell classes apart (Wang, VI-B)."""
 
-from numbers import Real
-from typing import Any, Self
+import math
+import os
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -22,6 +24,7 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+from bregmi import storage
 from bregmi.core.checks import as_count
 from bregmi.optimize.groups import WordModel, design_groups
 from bregmi.sklearn.group_classifier import GroupClassifier
@@ -34,6 +37,7 @@ MAX_GROUPS = MAX_CLASSES = 2048
 # Of groups × words and of classes × words, the only dense arrays that grow with the vocabulary.
 MAX_ENTRIES = 2**27
 _COUNTS = {"accept_sparse": "csr", "dtype": np.float64}
+_SAVED_AS_THEY_ARE = ("classes", "word_scores", "information", "information_stderr", "n_iter")
 
 
 class KeywordGroups(
@@ -47,8 +51,8 @@ class KeywordGroups(
     Args:
         n_components: m, the number of groups.
         disjoint: whether a word may be in one group at most. Overlapping groups keep more.
-        validation_fraction: the share of each class that is kept from the design, to calibrate
-            probabilities and to measure `information_`.
+        validation_fraction: the share of each class, or of `fit`'s `groups`, that is kept from
+            the design, to calibrate probabilities and to measure `information_`.
         max_iter: steps of the design.
         random_state: seeds the start and the choice of held-out rows.
 
@@ -60,6 +64,9 @@ class KeywordGroups(
         word_scores_: (m, n) how much each member adds to its group's message; 0 for the rest.
         classes_: the labels, sorted.
     """
+
+    # With scikit-learn's metadata routing, a pipeline passes `groups` on without being asked.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
     def __init__(
         self,
@@ -76,8 +83,14 @@ class KeywordGroups(
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Design the groups and their classifier from counts (documents, words) and labels."""
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Design the groups of words and their classifier from counts (documents, words).
+
+        Args:
+            y: each row's class.
+            groups: a label for each row, such as its author or donor. Rows that share one are
+                held out together or not at all.
+        """
         count, steps = self._checked_options()
         X, y = validate_data(self, X, y, **_COUNTS)
         X = _as_counts(X)
@@ -90,27 +103,19 @@ class KeywordGroups(
         as_count("words × the larger of groups and classes", entries, high=MAX_ENTRIES)
 
         rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
-        held = stratified_split(rng, labels, lambda size: int(self.validation_fraction * size))
+        held = _held_out(rng, labels, groups, self.validation_fraction)
         training = X[~held]
         words = np.flatnonzero(training.sum(0))
         if not len(words):
             raise ValueError("X must hold some counts, but its training rows are all zero")
         model = fit_word_model(training[:, words], labels[~held], len(classes))
-        groups = design_groups(rng, model, count, disjoint=bool(self.disjoint), steps=steps)
+        members = design_groups(rng, model, count, disjoint=bool(self.disjoint), steps=steps)
 
-        self.classes_, self.n_iter_, self._n_features_out = classes, steps, count
+        self.classes_, self.n_iter_ = classes, steps
         self.components_, self.word_scores_ = np.zeros((2, count, X.shape[1]))
-        self.components_[:, words] = groups
-        self.word_scores_[:, words] = _word_scores(groups, model)
-        sums = X @ self.components_.T
-        self._classifier = GroupClassifier(
-            sums[~held], labels[~held], class_directions(groups, model)
-        )
-        log_probs = self._classifier.calibrate(sums[held], labels[held])
-        bound = information_bound(log_probs, labels[held], np.bincount(labels) / len(labels))
-        if held.any():  # the bound is about the groups, which have still not seen these rows
-            self._classifier.fit(sums, labels)
-        self.information_, self.information_stderr_ = bound
+        self.components_[:, words] = members
+        self.word_scores_[:, words] = _word_scores(members, model)
+        self._fit_classifier(X @ self.components_.T, labels, held, class_directions(members, model))
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -171,6 +176,43 @@ class KeywordGroups(
         best = np.argsort(-scores, axis=1, kind="stable")[:, :count]
         return [names[top[scores[i, top] > -np.inf]].tolist() for i, top in enumerate(best)]
 
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write the fitted estimator in `bregmi.save`'s format, which holds no pickle."""
+        check_is_fitted(self)
+        params = self.get_params()
+        if not isinstance(self.random_state, Integral):
+            params["random_state"] = None
+        content = {
+            "estimator": "KeywordGroups",
+            "params": params,
+            "components": self.components_.astype(bool),
+            "classifier": vars(self._classifier),
+            "features": getattr(self, "feature_names_in_", None),
+        }
+        fitted = {name: getattr(self, f"{name}_") for name in _SAVED_AS_THEY_ARE}
+        storage.save(path, content | fitted, overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote."""
+        content = storage.load(path, allow_rounding=True)
+        refusal = f"{path} holds something other than a KeywordGroups"
+        if not isinstance(content, dict) or content.get("estimator") != "KeywordGroups":
+            raise ValueError(refusal)
+        try:
+            estimator = cls(**content["params"])
+            for name in _SAVED_AS_THEY_ARE:
+                setattr(estimator, f"{name}_", content[name])
+            estimator.components_ = content["components"].astype(float)
+            estimator.n_features_in_ = estimator.components_.shape[1]
+            estimator._classifier = GroupClassifier.restored(content["classifier"])
+            if content["features"] is not None:
+                estimator.feature_names_in_ = content["features"]
+            estimator._check_shapes()
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(refusal) from error
+        return estimator
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "information_")
 
@@ -178,6 +220,28 @@ class KeywordGroups(
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.positive_only = True
         return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _fit_classifier(
+        self, sums: np.ndarray, labels: np.ndarray, held: np.ndarray, directions: np.ndarray
+    ) -> None:
+        self._classifier = GroupClassifier(sums[~held], labels[~held], directions)
+        log_probs = self._classifier.calibrate(sums[held], labels[held])
+        bound = information_bound(log_probs, labels[held], np.bincount(labels) / len(labels))
+        self.information_, self.information_stderr_ = bound
+        if held.any():  # the bound is about the groups, which have still not seen these rows
+            self._classifier.fit(sums, labels)
+
+    def _check_shapes(self) -> None:
+        probs = self.predict_proba_measured(np.zeros((1, len(self.components_))))
+        if (
+            probs.shape[1] != len(self.classes_)
+            or self.word_scores_.shape != self.components_.shape
+        ):
+            raise ValueError("its arrays do not fit together")
 
     def _checked_options(self) -> tuple[int, int]:
         if not isinstance(self.disjoint, bool | np.bool_):
@@ -200,6 +264,22 @@ def _as_counts(X: Any) -> sparse.csr_array:
     counts.eliminate_zeros()
     check_non_negative(counts, "KeywordGroups")
     return counts
+
+
+def _held_out(
+    rng: np.random.Generator, labels: np.ndarray, groups: Any, fraction: float
+) -> np.ndarray:
+    """A mask of the rows to keep from the design. Every class has some rows outside it."""
+    if groups is None:
+        return stratified_split(rng, labels, lambda size: int(fraction * size))
+    groups = check_array(groups, ensure_2d=False, dtype=None, input_name="groups")
+    if groups.shape != labels.shape:
+        raise ValueError(f"groups must have shape {labels.shape}, not {groups.shape}")
+    names, group = np.unique(groups, return_inverse=True)
+    held = rng.permutation(len(names)) < math.ceil(fraction * len(names))
+    for label in np.setdiff1d(labels, labels[~held[group]]):
+        held[group[np.argmax(labels == label)]] = False
+    return held[group]
 
 
 def _word_scores(groups: np.ndarray, model: WordModel) -> np.ndarray:

@@ -15,13 +15,13 @@ from bregmi.optimize.groups import WordModel
 # point, and 0 cost as much on short ones of varied length.
 _HALF_WEIGHT_LENGTH = 10
 # Degrees of freedom given to the trend over all words, against a word's own classes − 1. More
-# misses rare words that do tell, and fewer trusts chance. From 10 to 50 made no difference.
-_TREND_FREEDOM = 10
+# misses rare words that do tell, and fewer trusts chance. 2 and 3 gained half a point on 10.
+_TREND_FREEDOM = 3
 # In fitting that trend, words in more documents than this count about equally. Less leaves it to
 # the words that say least, and more to the commonest. It was not tuned.
 _COMMON = 20
 # Covariances between words count for this much beside their variances. More removes more of what
-# words repeat, and fits more noise. From 0.1 to 0.4 did equally well, and 0 cost half a point.
+# words repeat, and fits more noise. 0.3 cost up to a point, and 0.03 nearly as much.
 _COUPLING = 0.1
 # Each costs two products with the counts. Stopping early only regularises.
 _SOLVER_STEPS = 8
