@@ -11,7 +11,8 @@ from sklearn.linear_model import LogisticRegression
 # The factors on the evidence that calibration tries, 13% apart.
 _LOG_SHARPNESS = np.linspace(-5, 1, 49)
 # Sets the regularisation, whose own option has different names across scikit-learn's versions.
-# In cross-validation on training rows, a tenth of it helped news by half a point and cost cells one.
+# More fits the training rows closer. In cross-validation on them, a tenth of this gained half a
+# point on news and lost one on cells.
 _ROW_WEIGHT = 0.03
 _STATE = (
     "directions",

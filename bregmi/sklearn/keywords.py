@@ -23,6 +23,7 @@ from sklearn.utils.validation import (
     column_or_1d,
     validate_data,
 )
+from threadpoolctl import threadpool_limits
 
 from bregmi import storage
 from bregmi.core.checks import as_count
@@ -104,18 +105,11 @@ class KeywordGroups(
 
         rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
         held = _held_out(rng, labels, groups, self.validation_fraction)
-        training = X[~held]
-        words = np.flatnonzero(training.sum(0))
-        if not len(words):
-            raise ValueError("X must hold some counts, but its training rows are all zero")
-        model = fit_word_model(training[:, words], labels[~held], len(classes))
-        members = design_groups(rng, model, count, disjoint=bool(self.disjoint), steps=steps)
-
-        self.classes_, self.n_iter_ = classes, steps
-        self.components_, self.word_scores_ = np.zeros((2, count, X.shape[1]))
-        self.components_[:, words] = members
-        self.word_scores_[:, words] = _word_scores(members, model)
-        self._fit_classifier(X @ self.components_.T, labels, held, class_directions(members, model))
+        # The dense products are small, and idle BLAS threads spin on the cores that JAX needs.
+        with threadpool_limits(1):
+            directions = self._fit_words(rng, X[~held], labels[~held], count, steps)
+            self.classes_, self.n_iter_ = classes, steps
+            self._fit_classifier(X @ self.components_.T, labels, held, directions)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -224,6 +218,25 @@ class KeywordGroups(
     @property
     def _n_features_out(self) -> int:
         return len(self.components_)
+
+    def _fit_words(
+        self,
+        rng: np.random.Generator,
+        X: sparse.csr_array,
+        labels: np.ndarray,
+        count: int,
+        steps: int,
+    ) -> np.ndarray:
+        """Choose each group's words. Returns the directions that the classifier may read."""
+        words = np.flatnonzero(X.sum(0))
+        if not len(words):
+            raise ValueError("X must hold some counts, but its training rows are all zero")
+        model = fit_word_model(X[:, words], labels, labels.max() + 1)
+        members = design_groups(rng, model, count, disjoint=bool(self.disjoint), steps=steps)
+        self.components_, self.word_scores_ = np.zeros((2, count, X.shape[1]))
+        self.components_[:, words] = members
+        self.word_scores_[:, words] = _word_scores(members, model)
+        return class_directions(members, model)
 
     def _fit_classifier(
         self, sums: np.ndarray, labels: np.ndarray, held: np.ndarray, directions: np.ndarray
