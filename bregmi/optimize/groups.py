@@ -4,8 +4,8 @@ Summed counts ΦW have covariance Φ diag(d) Φᵀ, which Wang's eq 52 leaves ou
 the input noise of a Gaussian channel (Coutts et al., eq 2). That channel is a surrogate: it ranks
 designs, and its nats are never reported.
 
-Compiling takes longer than the ascent, so the program is kept small. The constants were set by
-cross-validation within the training rows of the sets in benchmarks/keyword_speed.py.
+Compiling takes longer than the ascent, so the program is kept small. The constants were set on the
+sets of benchmarks/keyword_speed.py, on other splits or within the training rows of its own.
 """
 
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ _SEPARATION = 12.0
 # longer. It is an integer so that the power compiles to products.
 _TAIL = 4
 # How far a word's logits move in a step, and the share of the last move that is kept. Larger steps
-# settle sooner and explore less. With these, 400 steps gained under half a point on 150.
+# settle sooner and explore less. With these, 400 steps gained half a point at most on 150.
 _RATE, _MOMENTUM = 0.25, 0.8
 # A wider limit leaves memberships nearer 0 and 1, and slower to change. This is within 1%.
 _LOGIT_LIMIT = 5.0
@@ -66,7 +66,7 @@ def design_groups(
 
 
 @compiled("disjoint")
-def _ascend(start: Array, model: WordModel, steps: int, disjoint: bool) -> Array:
+def _ascend(start: Array | np.ndarray, model: WordModel, steps: int, disjoint: bool) -> Array:
     """The logits after `steps` steps from `start`."""
     optimizer = optax.sgd(_RATE * (1 - _MOMENTUM), _MOMENTUM)
 
