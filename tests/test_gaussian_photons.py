@@ -37,7 +37,8 @@ def problem_of(model):
     prior = bm.GaussianMixture(weights, model["means"], model["covs"], LABELS)
     if "read_noise" not in model:
         return bm.PoissonChannel(model["phi"], model["dark"]), prior
-    camera = {"read_noise": model["read_noise"], "full_well": model.get("full_well")}
+    well = jax.lax.stop_gradient(model.get("full_well"))
+    camera = {"read_noise": model["read_noise"], "full_well": well}
     return bm.CameraChannel(model["phi"], model["dark"], gain=2.0, offset=5.0, **camera), prior
 
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from bregmi.core.fingerprint import Fingerprint
+from bregmi.core.fingerprint import Fingerprint, with_constants_as_inputs
 from bregmi.core.interrupts import deferred_interrupt
 from bregmi.core.pytree import UserFunction
 
@@ -117,10 +117,11 @@ def _trace(function: Callable[..., T], leaves: list[Any], transformed: bool) -> 
     one may read a closure or a global that has changed. Arrays that it reads become arguments.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*leaves)
-    jaxpr, constants, structure = closed.jaxpr, closed.consts, jax.tree.structure(shapes)
+    jaxpr, constants = with_constants_as_inputs(closed), closed.consts
+    structure = jax.tree.structure(shapes)
 
     def evaluate(constants: list[Any], *leaves: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr, constants, *leaves)
+        return jax.core.eval_jaxpr(jaxpr, [], *constants, *leaves)
 
     evaluate.__name__ = function.__name__
     key = Fingerprint(jaxpr, differentiable=transformed), transformed

@@ -17,6 +17,12 @@ _RULES = {
 }
 
 
+def with_constants_as_inputs(closed: ClosedJaxpr) -> Jaxpr:
+    """It takes `closed.consts` first, and holds none of them, so it can be kept in a cache."""
+    jaxpr = closed.jaxpr
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+
+
 class Fingerprint:
     """Equal for two jaxprs only if they compute the same outputs from the same inputs.
 

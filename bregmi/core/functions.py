@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from bregmi.core.fingerprint import Fingerprint
+from bregmi.core.fingerprint import Fingerprint, with_constants_as_inputs
 from bregmi.core.pytree import Pytree, static
 from bregmi.core.settings import precise
 
@@ -24,12 +24,11 @@ class _Trace:
         self._identity = Fingerprint(whole, differentiable=False), self.structure
 
     def __call__(self, *inputs: Any) -> list[Array]:
-        variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
-        *constants, x = (
+        cast = (
             value if value.dtype == variable.aval.dtype else value.astype(variable.aval.dtype)  # type: ignore[attr-defined]
-            for value, variable in zip(map(jnp.asarray, inputs), variables, strict=True)
+            for value, variable in zip(map(jnp.asarray, inputs), self.jaxpr.invars, strict=True)
         )
-        return jax.core.eval_jaxpr(self.jaxpr, constants, x)
+        return jax.core.eval_jaxpr(self.jaxpr, [], *cast)
 
     def _with_tangents(self, *inputs: Any) -> Any:
         return jax.jvp(lambda x: self(*inputs[:-1], x), inputs[-1:], inputs[-1:])
@@ -66,7 +65,7 @@ class TracedFunction(Pytree):
         x = jax.ShapeDtypeStruct((size,), dtype)
         closed, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(x)
         constants = list(map(jnp.asarray, closed.consts))
-        trace = _Trace(closed.jaxpr, result, [*constants, x])
+        trace = _Trace(with_constants_as_inputs(closed), result, [*constants, x])
         return cls(constants, trace, (getattr(result, "size", size), size), x.dtype)
 
     def __call__(self, x: Array) -> Any:
