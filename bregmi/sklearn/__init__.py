@@ -2,5 +2,6 @@
 
 from bregmi.sklearn.keywords import KeywordGroups
 from bregmi.sklearn.projection import InformationProjection
+from bregmi.sklearn.regressor import InformationRegressor
 
-__all__ = ["InformationProjection", "KeywordGroups"]
+__all__ = ["InformationProjection", "InformationRegressor", "KeywordGroups"]

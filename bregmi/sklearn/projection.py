@@ -1,45 +1,21 @@
 """`InformationProjection`: from a table of rows to a designed sensor and its decoder."""
 
-import numbers
-import os
-import warnings
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import (
-    BaseEstimator,
-    ClassifierMixin,
-    ClassNamePrefixFeaturesOutMixin,
-    TransformerMixin,
-)
-from sklearn.utils import (
-    Tags,
-    check_array,
-    check_consistent_length,
-    check_random_state,
-    gen_batches,
-)
+from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags, check_array, check_consistent_length, gen_batches
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
+from sklearn.utils.validation import check_is_fitted
 
-from bregmi import storage
-from bregmi.core import checks
-from bregmi.priors import GaussianMixture
 from bregmi.priors.tables import as_table
-from bregmi.sklearn.gaussian_sensor import class_sensor, model_sensor, shifted
-from bregmi.sklearn.poisson_sensor import photon_sensor
-from bregmi.sklearn.sensor import FittedProjection, Task, as_stored
+from bregmi.sklearn.base import MAX_OUTPUTS, DesignedSensor
+from bregmi.sklearn.inputs import validate_rows
 
 __all__ = ["InformationProjection"]
 
-MAX_CLASSES = 1024
-MAX_COMPONENTS = 512
-_ROWS: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
 
-
-class InformationProjection(
-    ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator
-):
+class InformationProjection(ClassifierMixin, DesignedSensor):
     """A few linear measurements that keep the most information about the class, or the signal.
 
     Only `measure` simulates noise; every other method is deterministic.
@@ -51,15 +27,19 @@ class InformationProjection(
             units of X squared, with orthonormal rows. None is an instrument with next to none.
         photons: Poisson only. The mean number that reach the filters from one row. None means
             that X already holds mean counts.
-        brightness: Poisson only. "known" takes each row's total as part of its signal; with
-            "unknown" only the row's shape counts, and it may arrive at any brightness.
+        brightness: "known" takes each row's total as part of its signal. A number is the relative
+            standard deviation of a source that flickers. With "unknown" (Poisson only), just the
+            row's shape counts, and it may arrive at any brightness.
         dark_current: Poisson only. The mean count of a detector in the dark.
+        read_noise: Poisson only. The standard deviation that reading a detector adds, in counts.
+        drift: the standard deviation of a shift of each row along its features, in features.
+        tolerance: Poisson only. The relative standard deviation of each filter's transmission.
         beta: Gaussian only. The weight of I(N;Y), where `fit` is given a nuisance.
-        n_mixture: Gaussian only. The most Gaussians for each class (4), or without labels (10).
-        regularization: Gaussian only. A variance added to each feature, as a share of the data's
-            own. "auto" chooses it on held-out training rows.
+        n_mixture: the most Gaussians for each class (4), or without classes (32).
+        regularization: a variance added to each feature, as a share of the data's own. "auto"
+            chooses it on held-out training rows.
         method: "information", or "pca" or "random" for those baselines with the same decoder.
-        steps: of each ascent. A labelled Gaussian design makes many of 12; others make one.
+        steps: of the last and longest ascent; by default from 600 to 4,000, by the number of rows.
 
     Attributes:
         components_: Φ, (m, n).
@@ -69,42 +49,14 @@ class InformationProjection(
         classes_: the labels, or None if there were none.
     """
 
-    # With scikit-learn's metadata routing, a pipeline passes `nuisance` on without being asked.
-    __metadata_request__fit: ClassVar[dict[str, bool]] = {"nuisance": True}
+    _saved_as = "InformationProjection"
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        channel: str = "gaussian",
-        noise: float | None = None,
-        photons: float | None = None,
-        brightness: str = "known",
-        dark_current: float = 0.0,
-        beta: float = 1.0,
-        n_mixture: int | None = None,
-        regularization: float | str = "auto",
-        method: str = "information",
-        steps: int | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.channel = channel
-        self.noise = noise
-        self.photons = photons
-        self.brightness = brightness
-        self.dark_current = dark_current
-        self.beta = beta
-        self.n_mixture = n_mixture
-        self.regularization = regularization
-        self.method = method
-        self.steps = steps
-        self.random_state = random_state
-
-    def fit(self, X: Any, y: Any = None, *, nuisance: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, nuisance: Any = None) -> Self:
         """Design for the classes `y` of the rows `X`, or without `y` for the rows themselves.
 
         Args:
+            groups: a label for each row, such as its specimen. Rows that share one are held out
+                together or not at all, so that replicates do not flatter a choice.
             nuisance: Gaussian only. Rows of an interference that adds to the signal, and about
                 which the measurements should say as little as possible. In a `Pipeline`, pass
                 `transform_input=["nuisance"]` to send them through the earlier steps.
@@ -112,52 +64,28 @@ class InformationProjection(
         self._check_options(nuisance)
         labels = classes = None
         if y is None:
-            X = validate_data(self, X, ensure_min_samples=2, **_ROWS)
+            X = validate_rows(self, X, ensure_min_samples=2)
         else:
-            X, y = validate_data(self, X, y, ensure_min_samples=2, **_ROWS)
+            X, y = validate_rows(self, X, y, ensure_min_samples=2)
+            if y.dtype.kind == "f" and (y != np.rint(y)).any():
+                raise ValueError(
+                    "Unknown label type: y is continuous. Use InformationRegressor for values"
+                )
             check_classification_targets(y)
             labels, classes = np.unique(y, return_inverse=True)
-            if not 2 <= len(labels) <= MAX_CLASSES:
+            if not 2 <= len(labels) <= MAX_OUTPUTS:
                 found = "one class" if len(labels) == 1 else f"{len(labels):,}"
-                raise ValueError(f"y must hold from 2 to {MAX_CLASSES:,} classes, but has {found}")
-        n = X.shape[1]
-        m = min(8, n) if self.n_components is None else self.n_components
-        if m > n:
-            raise ValueError(f"n_components={m} must not exceed n_features={n}")
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        task = Task(seed, as_stored("X", X), classes, m, self.method, self.steps)
-        if nuisance is not None:
-            nuisance = validate_data(self, nuisance, reset=False, ensure_min_samples=2, **_ROWS)
-            nuisance = as_stored("nuisance", nuisance)
-        return self._adopt(self._design(task, nuisance), labels)
-
-    def transform(self, X: Any) -> np.ndarray:
-        """Measurements without noise: XΦᵀ, or on the Poisson channel the mean counts."""
-        check_is_fitted(self)
-        X = validate_data(self, X, reset=False, **_ROWS)
-        if not self.channel_.has_poisson_noise:
-            return X @ self.components_.T
-        check_non_negative(X, "a Poisson channel")
-        return self.gain_ * (X @ self.components_.T) + np.asarray(self.channel_.dark_current)
-
-    def measure(self, X: Any, random_state: Any = None) -> np.ndarray:
-        """What the instrument would record for the rows `X`: `transform`, with simulated noise."""
-        clean, rng = self._clean(X), check_random_state(random_state)
-        if self.channel_.has_gaussian_noise:
-            return rng.normal(clean, np.sqrt(float(self.channel_.noise_cov)))
-        return rng.poisson(clean).astype(float)
-
-    def inverse_transform(self, Y: Any) -> np.ndarray:
-        """The posterior mean of each row, given its measurements, simulated or recorded."""
-        return self._infer(Y, "mean") / self.gain_ + self.sensor_.origin
+                raise ValueError(f"y must hold from 2 to {MAX_OUTPUTS:,} classes, but has {found}")
+        self._fit(X, classes, groups, nuisance)
+        self.classes_ = labels
+        return self
 
     def predict_proba_measured(self, Y: Any) -> np.ndarray:
         """The probability of each of `classes_`, given measurements (rows, m)."""
         check_is_fitted(self)
         if self.classes_ is None:
             raise ValueError("classes can be predicted only after a fit with labels y")
-        probs = self._infer(Y, "class_probs")
-        return probs / probs.sum(1, keepdims=True)
+        return self.sensor_.probabilities(self._measurements(Y))
 
     def predict_measured(self, Y: Any) -> np.ndarray:
         """The most probable class, given measurements (rows, m)."""
@@ -178,7 +106,7 @@ class InformationProjection(
         check_is_fitted(self)
         if y is not None and self.classes_ is not None:
             return super().score(X, y, sample_weight)
-        Y, X = self._clean(X), check_array(X, **_ROWS)
+        Y, X = self._clean(X), check_array(X, accept_sparse="csr", dtype=float)
         weights = np.ones(len(Y)) if sample_weight is None else np.asarray(sample_weight, float)
         check_consistent_length(Y, weights)
         mean, missed, total = weights @ X / weights.sum(), 0.0, 0.0
@@ -188,121 +116,13 @@ class InformationProjection(
             total += weights[block] @ ((mean - rows) ** 2).sum(1)
         return float(1 - missed / total if total else not missed)
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the fitted estimator in `bregmi.save`'s format, which holds no pickle."""
-        check_is_fitted(self)
-        params = self.get_params()
-        if not isinstance(self.random_state, numbers.Integral):
-            params["random_state"] = None
-        content = self.sensor_._asdict() | {
-            "estimator": "InformationProjection",
-            "params": params,
-            "prior": self.prior_,
-            "centred_means": getattr(self.sensor_.prior, "means", None),
-            "classes": self.classes_,
-            "features": getattr(self, "feature_names_in_", None),
-        }
-        storage.save(path, content, overwrite)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` or `bregmi design` wrote."""
-        content = storage.load(path, allow_rounding=True)
-        try:
-            sensor = FittedProjection(
-                **{name: content[name] for name in FittedProjection._fields if name in content}
-            )
-            if isinstance(sensor.prior, GaussianMixture):
-                sensor = sensor._replace(prior=sensor.prior.replace(means=content["centred_means"]))
-            estimator = cls(**content["params"])._adopt(sensor, content["classes"])
-            estimator.n_features_in_ = sensor.phi.shape[1]
-            if content["features"] is not None:
-                estimator.feature_names_in_ = content["features"]
-        except (AttributeError, IndexError, KeyError, TypeError):
-            raise ValueError(
-                f"{path} holds something other than an InformationProjection"
-            ) from None
-        return estimator
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = False
-        tags.input_tags.sparse = True
-        tags.input_tags.positive_only = self.channel == "poisson"
         return tags
 
-    def _check_options(self, nuisance: Any) -> None:
-        checks.check_choice("channel", self.channel, ("gaussian", "poisson"))
-        checks.check_choice("brightness", self.brightness, ("known", "unknown"))
-        checks.check_choice("method", self.method, ("information", "pca", "random"))
-        for name, high in ("n_components", MAX_COMPONENTS), ("n_mixture", 256), ("steps", 10**6):
-            if getattr(self, name) is not None:
-                checks.as_count(name, getattr(self, name), high=high)
-        for name, unset in ("noise", None), ("photons", None), ("regularization", "auto"):
-            if getattr(self, name) != unset:
-                _check_number(name, getattr(self, name), positive=unset is None)
-        _check_number("dark_current", self.dark_current)
-        _check_number("beta", self.beta)
-        other = "gaussian" if self.channel == "poisson" else "poisson"
-        given = {
-            "gaussian": {
-                "noise": self.noise is not None,
-                "nuisance": nuisance is not None,
-                "beta": self.beta != 1,
-                "n_mixture": self.n_mixture is not None,
-                "regularization": self.regularization != "auto",
-            },
-            "poisson": {
-                "photons": self.photons is not None,
-                "dark_current": self.dark_current != 0,
-                "brightness": self.brightness != "known",
-            },
-        }
-        for name in filter(given[other].get, given[other]):
-            raise ValueError(f"{name} applies only with channel={other!r}")
-        if self.beta != 1 and nuisance is None:
-            raise ValueError("beta applies only with a nuisance, and none was given")
-        # Only a warning, so that a search over `method` can hold the other options fixed.
-        for name, default in ("steps", None), ("beta", 1):
-            if self.method != "information" and getattr(self, name) != default:
-                warnings.warn(f"{name} has no effect with method={self.method!r}", stacklevel=3)
+    def _about_targets(self) -> dict[str, Any]:
+        return {"classes": self.classes_}
 
-    def _design(self, task: Task, nuisance: Any) -> FittedProjection:
-        if self.channel == "poisson":
-            check_non_negative(task.X, "a Poisson channel")
-            return photon_sensor(task, self.photons, self.dark_current, self.brightness == "known")
-        ridge = None if self.regularization == "auto" else float(self.regularization)
-        mixture = self.n_mixture or (10 if task.classes is None else 4)
-        if task.classes is not None and nuisance is None:
-            return class_sensor(task, self.noise, ridge, mixture)
-        return model_sensor(task, self.noise, ridge, mixture, nuisance, self.beta)
-
-    def _adopt(self, sensor: FittedProjection, labels: np.ndarray | None) -> Self:
-        self.sensor_, self.classes_, self._n_features_out = sensor, labels, len(sensor.phi)
-        self.components_, self.channel_, self.gain_ = sensor.phi, sensor.channel, sensor.gain
-        self.prior_ = sensor.prior
-        if isinstance(sensor.prior, GaussianMixture):
-            self.prior_ = shifted(sensor.prior, sensor.origin)
-        return self
-
-    def _clean(self, X: Any) -> np.ndarray:
-        return np.asarray(self.transform(X))  # set_output can make it a DataFrame
-
-    def _infer(self, Y: Any, statistic: str) -> np.ndarray:
-        check_is_fitted(self)
-        Y = check_array(Y, dtype=np.float64, input_name="Y")
-        if Y.shape[1] != len(self.components_):
-            raise ValueError(
-                f"Y must have a column for each of the {len(self.components_)} measurements, but "
-                f"has {Y.shape[1]}; full rows go through transform or measure first"
-            )
-        if self.channel_.has_poisson_noise:
-            checks.check_nonnegative("the counts Y", Y)
-        return self.sensor_.infer(Y, statistic)
-
-
-def _check_number(name: str, value: Any, positive: bool = False) -> None:
-    number = float(value) if isinstance(value, numbers.Real) else np.nan
-    if not 0 <= number < np.inf or (positive and not number):
-        rule = "above 0" if positive else "that is not negative"
-        raise ValueError(f"{name} must be a finite number {rule}, but it is {value!r}")
+    def _restore_targets(self, content: dict[str, Any]) -> None:
+        self.classes_ = content["classes"]

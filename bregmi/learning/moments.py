@@ -22,13 +22,6 @@ def within_covariance(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return residuals.T @ residuals / len(x)
 
 
-def within_variance(x: np.ndarray, classes: np.ndarray) -> float:
-    """The mean variance of a feature within classes, or a stand-in where there is none."""
-    total = np.vdot(x, x)
-    between = np.bincount(classes) @ (class_means(x, classes) ** 2).sum(1)
-    return float(max(total - between, 1e-4 * total) / x.size) or 1.0
-
-
 def principal_axes(seed: int, x: Any, count: int) -> np.ndarray:
     """The `count` leading axes of the centred rows `x`, as orthonormal columns.
 
@@ -37,6 +30,10 @@ def principal_axes(seed: int, x: Any, count: int) -> np.ndarray:
     n = x.shape[1]
     if n <= 512 and isinstance(x, np.ndarray):
         return np.linalg.eigh(x.T @ x)[1][:, ::-1][:, :count]
+    if isinstance(x, np.ndarray) and count >= len(x):
+        # Axes beyond the rank of the rows are any that complete the others.
+        others = np.random.default_rng(seed).standard_normal((n, count - len(x)))
+        return np.linalg.qr(np.hstack([np.linalg.svd(x, full_matrices=False)[2].T, others]))[0]
     axes = np.random.default_rng(seed).standard_normal((n, min(count + 10, n)))
     for _ in range(3):
         axes = scipy.linalg.lu(x.T @ (x @ axes), permute_l=True)[0]
@@ -45,39 +42,22 @@ def principal_axes(seed: int, x: Any, count: int) -> np.ndarray:
     return axes @ np.linalg.eigh(scores.T @ scores)[1][:, ::-1][:, :count]
 
 
-def held_out_rows(count: int) -> int:
-    """How many of the first rows judge the ridge. Nothing that they judge may be fitted to them."""
-    return min(count // 5, 2000)
-
-
-def with_discriminants(axes: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """Orthonormal `axes`, and then up to 32 directions in which the `means` differ beyond them."""
-    beyond = np.linalg.svd(means - means @ axes @ axes.T, full_matrices=False)[2][:32]
-    return scipy.linalg.qr(np.hstack([axes, beyond.T]), mode="economic")[0]
-
-
-def enough_rows(m: int) -> int:
-    """For a Gaussian of their own in m dimensions."""
-    return 4 * m + 8
-
-
 def find_clusters(
-    rng: np.random.Generator, y: np.ndarray, classes: np.ndarray, most: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's cluster, with up to `most` in a class, and each cluster's class."""
+    rng: np.random.Generator, y: np.ndarray, classes: np.ndarray, most: int, least: int
+) -> np.ndarray:
+    """Each row's cluster by k-means, with up to `most` in a class and `least` rows for each."""
     clusters = classes * most
     for label, size in enumerate(np.bincount(classes)):
-        if (count := min(most, int(size) // enough_rows(y.shape[1]))) > 1:
+        if (count := min(most, int(size) // least)) > 1:
             members = y[classes == label]
             starts = members[rng.choice(size, count, replace=False)]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # a cluster may end up empty
-                clusters[classes == label] += scipy.cluster.vq.kmeans2(members, starts)[1]
-    present, clusters = np.unique(clusters, return_inverse=True)
-    return clusters, present // most
+                found = scipy.cluster.vq.kmeans2(members, starts, 6, check_finite=False)[1]
+            clusters[classes == label] += found
+    return np.unique(clusters, return_inverse=True)[1]
 
 
-def clearly_less(losses: np.ndarray, others: np.ndarray, errors: float = 1) -> bool:
-    """Whether the mean of `losses` is lower by that many standard `errors`, on the same rows."""
-    gain = others - losses
-    return gain.mean() > max(errors * gain.std() / len(gain) ** 0.5, 1e-3)
+def whitener(covariance: np.ndarray) -> np.ndarray:
+    """The triangular W for which Wᵀ `covariance` W is the identity."""
+    return np.linalg.inv(np.linalg.cholesky(covariance)).T

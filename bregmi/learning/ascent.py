@@ -1,0 +1,164 @@
+"""AdamW on a design and its decoder, in coordinates that even out the curvature."""
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from tqdm import tqdm
+
+from bregmi.core.numerics import compiled
+from bregmi.core.pytree import Pytree
+from bregmi.learning.table import Table
+
+T = TypeVar("T")
+
+_CHUNK = 500  # steps between looks at Ctrl-C and the progress bar
+_WARM_UP = 20
+_SLOWED_AXES = 64
+# Filters take shorter steps along axes whose variance is over this many times the noise. On
+# Indian Pines, 10 and no slowing at all each lost about half a point.
+_SLOWED_ABOVE = 100
+
+
+class Coordinates(Pytree):
+    """The parameters θ of a design's `rows`, which are Φ itself, or the logits of its filters.
+
+    A step of θ moves the rows by the `shares` of it along the principal `axes`. On the Gaussian
+    channel the rows measure the scores, so the axes are not needed.
+    """
+
+    axes: Any
+    shares: Any
+
+    @classmethod
+    def of(cls, table: Table, ridge: float) -> Self:
+        variances = table.basis.variances
+        if not table.detector.counts_photons:
+            return cls(None, (variances + ridge + table.noise) ** -0.5)
+        noise = _SLOWED_ABOVE * (ridge + table.equivalent_noise)
+        return cls(
+            table.basis.axes[:, :_SLOWED_AXES], (1 + variances[:_SLOWED_AXES] / noise) ** -0.5
+        )
+
+    def rows(self, theta: Any, power: int = 1) -> Any:
+        if self.axes is None:
+            return theta * self.shares**power
+        return theta + (theta @ self.axes * (self.shares**power - 1)) @ self.axes.T
+
+    def parameters(self, rows: np.ndarray) -> np.ndarray:
+        theta = self.rows(rows, -1)
+        # The length of a Gaussian row is free, and the learning rate is set for a length of 1.
+        return theta if self.axes is not None else theta / np.linalg.norm(theta, axis=1)[:, None]
+
+    def phi(self, theta: Array) -> Array:
+        return self.rows(theta) if self.axes is None else transmissions(self.rows(theta))
+
+
+def transmissions(logits: Any) -> Any:
+    """Each feature's light is shared among the filters and a last row, which throws it away."""
+    odds = logits.__array_namespace__().exp(logits - logits.max(0))
+    return (odds / odds.sum(0))[:-1]
+
+
+class Pace(NamedTuple):
+    rate: float
+    decay: float
+
+
+class Job(NamedTuple):
+    """A pytree with `loss(params, step)`, and for each entry of the dict `params` its pace."""
+
+    objective: Any
+    params: dict[str, Any]
+    paces: dict[str, Pace]
+    steps: int
+
+
+def _optimizer(paces: dict[str, Pace], steps: Any) -> optax.GradientTransformation:
+    def share(step: Array) -> Array:
+        return jnp.minimum((step + 1) / _WARM_UP, 1) * (1 + jnp.cos(jnp.pi * step / steps)) / 2
+
+    parts = {
+        name: optax.chain(optax.add_decayed_weights(pace.decay), optax.scale(-pace.rate))
+        for name, pace in paces.items()
+    }
+    by_name = optax.partition(parts, {name: name for name in paces})
+    return optax.chain(optax.scale_by_adam(b2=0.98), by_name, optax.scale_by_schedule(share))
+
+
+@compiled()
+def _advance(job: Job, state: Any, first: Array, last: Array) -> tuple[Any, Any]:
+    optimizer = _optimizer(job.paces, job.steps)
+
+    def step(number: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        params, state = carry
+        updates, state = optimizer.update(
+            jax.grad(job.objective.loss)(params, number), state, params
+        )
+        return optax.apply_updates(params, updates), state
+
+    return jax.lax.fori_loop(first, last, step, (job.params, state))
+
+
+def on_device(tree: T) -> T:
+    """In float32, whatever JAX's setting, and on the caller's default device in any thread."""
+
+    def single(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        return np.asarray(leaf, np.int32 if np.asarray(leaf).dtype.kind in "iu" else np.float32)
+
+    return jax.device_put(jax.tree.map(single, tree), jax.device_put(0).device)
+
+
+class Workers:
+    """Threads that run a fit's ascents side by side, as one is too small to fill two cores."""
+
+    def __init__(self) -> None:
+        self._pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+        self._stop = threading.Event()
+        self._bar = tqdm(total=0, desc="fit", unit="step", disable=None, leave=False, delay=1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._stop.set()
+        self._pool.shutdown(cancel_futures=True)
+        self._bar.close()
+
+    def map(self, function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+        return list(self._pool.map(function, *arguments))
+
+    def descend(self, jobs: list[Job]) -> list[dict[str, Any]]:
+        """The final parameters of each job."""
+        self._bar.total += sum(job.steps for job in jobs)
+        jobs, states = on_device(jobs), []
+        for job in jobs:
+            # Every state starts at zero, and making it in JAX would compile for each shape.
+            shapes = jax.eval_shape(_optimizer(job.paces, 1).init, job.params)
+            states.append(on_device(jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes)))
+            _advance(job, states[-1], *on_device((0, 0)))  # compiles once, where Ctrl-C is held
+        return self.map(self._descend, jobs, states)
+
+    def _descend(self, job: Job, state: Any) -> dict[str, Any]:
+        steps = int(job.steps)
+        for first in range(0, steps, _CHUNK):
+            if self._stop.is_set():
+                break
+            span = np.array([first, min(first + _CHUNK, steps)], np.int32)
+            limits = jax.device_put(tuple(span), job.steps.device)  # type: ignore[attr-defined]
+            params, state = jax.block_until_ready(_advance(job, state, *limits))
+            job = job._replace(params=params)
+            self._bar.update(int(span[1]) - first)
+        params = jax.device_get(job.params)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
+            raise ValueError("the ascent diverged; check X for extreme values, and its units")
+        return params

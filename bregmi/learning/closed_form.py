@@ -1,0 +1,156 @@
+"""Designs that need only the rows' means and covariances, which are also the starts of the rest.
+
+For targets t, the best linear decoder of y = Φx + noise has the error tr(C_tt − C_ty C_yy⁻¹ C_yt).
+On the Gaussian channel its least is at the leading singular vectors of (C_xx + ρ)^(−½) C_xt, which
+is ridge regression for values, regularised LDA for classes, and PCA for the rows themselves. Filters
+descend the same error, with the shot noise diag(Φμ + λ) in C_yy.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bregmi.core.pytree import Pytree
+from bregmi.learning.ascent import Coordinates, Job, Pace
+from bregmi.learning.mixtures import Measured, MixtureDecoder
+from bregmi.learning.pooling import clearly_less, fit_pool, log_answers
+from bregmi.learning.rows import Fold
+from bregmi.learning.table import Table, as_columns
+
+# Of the mean variance along an axis. Spectra with little noise need the least of them.
+_RIDGES = 10.0 ** np.arange(2, -9.1, -0.5)
+_FILTER_STEPS, _FILTER_PACE = 600, Pace(0.5, 0.002)
+_DISCARDED = -4.0  # the starting logit of throwing light away
+
+
+class Regularization(NamedTuple):
+    """The best `ridge` on the first `axes`; its held-out `losses`; and the `largest` ridge as good."""
+
+    ridge: float
+    axes: int
+    losses: np.ndarray
+    largest: float
+
+
+class Moments:
+    """Of the first `axes` scores of a fold's kept rows, and their targets."""
+
+    def __init__(self, table: Table, fold: Fold, axes: int | None = None) -> None:
+        scores, self.width = table.scores[fold.kept, :axes], table.scores.shape[1]
+        scores, targets = scores - scores.mean(0), as_columns(table.targets[fold.kept])
+        variances, self.axes = np.linalg.eigh(scores.T @ scores / len(scores))
+        self.variances = np.maximum(variances, 0)
+        self.cross = self.axes.T @ (scores.T @ targets) / len(scores)
+        self.total = float((targets**2).sum() / len(scores))
+
+    def directions(self, ridge: float, count: int) -> np.ndarray:
+        """Rows that are white under the ridge: those that predict most, then principal axes."""
+        shares = (self.variances + ridge) ** -0.5
+        left, sizes, _ = np.linalg.svd(shares[:, None] * self.cross, full_matrices=False)
+        leading = np.eye(len(shares))[:, : -count - 1 : -1]
+        white = np.linalg.qr(np.hstack([left[:, sizes > 1e-7 * sizes[0]], leading])[:, :count])[0]
+        rows = (self.axes * shares @ white).T
+        return np.pad(rows, ((0, 0), (0, self.width - len(shares))))
+
+
+def choose_regularization(table: Table, count: int) -> Regularization:
+    """By the held-out error of the linear decoder of `count` directions."""
+    task, level, width = table.task, table.basis.level, table.scores.shape[1]
+    if task.targets is None:
+        # The linear design needs no ridge. A network is at risk from what the design leaves out.
+        rest = table.basis.variances[min(count, width - 1) :].mean() + 1e-6 * level
+        fixed = None if task.ridge is None else max(task.ridge, _RIDGES[-1]) * level
+        return Regularization(fixed or _RIDGES[-1] * level, width, np.zeros(1), fixed or rest)
+    noise = table.equivalent_noise
+    ridges = level * (_RIDGES if task.ridge is None else np.maximum([task.ridge], _RIDGES[-1]))
+    ridges = ridges[: max((ridges > noise / task.m / 10).sum() + 1, 1)]  # any less is lost in the noise
+    trials = []
+    # Few rows may not show which of the minor axes matter, and then they are best left out.
+    for axes in sorted({width, min(count, width), min(4 * count, width)}, reverse=True):
+        moments = [Moments(table, fold, axes) for fold in table.folds]
+        least = np.inf
+        for ridge in ridges[:: 1 if axes == width else 3]:
+            designs = [each.directions(ridge + noise, count) for each in moments]
+            losses = _linear_losses(table, designs, ridge, noise)
+            trials.append(Regularization(ridge, axes, losses, ridge))
+            if losses.mean() > 1.5 * (least := min(least, losses.mean())) and ridge < level / 1e3:
+                break
+    whole = [trial for trial in trials if trial.axes == width]
+    best = min(whole, key=lambda trial: trial.losses.mean())
+    largest = next(t.ridge for t in whole if not clearly_less(best.losses, t.losses, 2))
+    cut = min(trials, key=lambda trial: trial.losses.mean())
+    best = cut if clearly_less(cut.losses, best.losses, 0.5) else best
+    return best._replace(largest=largest if task.ridge is not None else min(largest, level))
+
+
+def _linear_losses(table: Table, designs: list[np.ndarray], ridge: float, noise: float) -> Any:
+    answers, rng = [], table.task.rng(2)
+    for (kept, held), phi in zip(table.folds, designs, strict=True):
+        y, targets, gram = table.scores @ phi.T, table.targets[kept], phi @ phi.T
+        measured = Measured(y[kept], np.zeros((1, len(phi))), (ridge + noise) * gram)
+        clusters = targets if table.has_classes else np.zeros(len(kept), int)
+        seen = y[held] + rng.normal(0, noise**0.5, y[held].shape) @ np.linalg.qr(phi.T, "r")
+        answers.append(MixtureDecoder.fit(measured, targets, clusters, np.inf)(seen))
+    pool = np.vstack(answers)[None]
+    if table.has_classes:
+        pool = log_answers(np.vstack([pool, np.broadcast_to(table.shares, pool.shape)]))
+    return fit_pool(pool, table.targets[table.held], len(table.held) // table.judged_copies)[1]
+
+
+def coded_logits(table: Table, directions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Filters whose differences measure all but the last of the signed `directions`."""
+    m, patterns = len(directions), directions[: max(len(directions) - 1, 1)] @ table.basis.axes.T
+    patterns /= np.sqrt((patterns**2).mean(1, keepdims=True))
+    logits = patterns
+    if m > 1:
+        code = np.linalg.qr(np.column_stack([np.ones(m), rng.normal(size=(m, m - 1))]))[0]
+        logits = code[:, 1:] @ patterns
+    logits = np.clip(logits, -4, 4) + rng.normal(0, 0.1, logits.shape)
+    return np.vstack([logits, np.full(logits.shape[1], _DISCARDED if m > 1 else 0)])
+
+
+class _LinearError(Pytree):
+    """The rows' covariance is rootᵀ root, and their covariance with the targets rootᵀ targets."""
+
+    coordinates: Coordinates
+    root: Array
+    targets: Array
+    unexplained: Array
+    mean: Array
+    ridge: Array
+    detector: Any
+
+    def loss(self, params: dict[str, Array], step: Array) -> Array:
+        """The logarithm of the error, as a sum of squares so that float32 keeps a small one."""
+        phi = self.coordinates.phi(params["rows"])
+        deviations = jnp.sqrt(self.detector.variance(phi @ self.mean) + 1e-6)
+        stacked = jnp.vstack([self.root @ phi.T, self.ridge**0.5 * phi.T, jnp.diag(deviations)])
+        targets = jnp.pad(self.targets, ((0, len(stacked) - len(self.targets)), (0, 0)))
+        # The decoder is at its optimum, so its own change adds nothing to the gradient.
+        q, r = jnp.linalg.qr(jax.lax.stop_gradient(stacked))
+        decoder = jax.scipy.linalg.solve_triangular(r, q.T @ targets)
+        return jnp.log(((targets - stacked @ decoder) ** 2).sum() + self.unexplained)
+
+
+def filter_job(
+    table: Table, moments: Moments, ridge: float, start: np.ndarray, detector: Any
+) -> Job:
+    """The descent of the linear decoder's error from the logits `start`."""
+    deviations = np.sqrt(moments.variances + 1e-12 * table.basis.level)[:, None]
+    targets = moments.cross / deviations / (moments.total**0.5 or 1.0)
+    coordinates = Coordinates.of(table, ridge)
+    error = _LinearError(
+        coordinates,
+        deviations * (table.basis.axes @ moments.axes).T,
+        targets,
+        max(1 - (targets**2).sum(), 0) + 1e-12,
+        table.basis.origin,
+        ridge,  # type: ignore[arg-type]
+        detector,
+    )
+    return Job(
+        error, {"rows": coordinates.parameters(start)}, {"rows": _FILTER_PACE}, _FILTER_STEPS
+    )
