@@ -21,6 +21,7 @@ from bregmi.core.pytree import unchecked_replace
 from bregmi.optimize import Design, design
 from bregmi.optimize.problem import Target, with_phi
 from bregmi.priors import Prior
+from bregmi.priors.base import with_guards
 
 Params = dict[str, np.ndarray]
 
@@ -129,10 +130,12 @@ def _search(
     ascent_key, compare_key, report_key = jax.random.split(checks.as_key(key), 3)
     # Rounding is a leaf of `build`, so ascending and scoring share one compiled program.
     limits = constraints.box(-_LOGIT_LIMIT, _LOGIT_LIMIT)
-    options = options | {"prior": prior, "constraint": limits, "progress": False}
+    options = options | {"constraint": limits, "progress": False}
 
-    def run(key: Array, build: Any, params: Params, steps: int) -> Design:
-        return design(key, build, params=params, steps=steps, **options).completed()
+    def run(key: Array, build: Any, params: Params, steps: int, guard: float = 1) -> Design:
+        # Trials are compared by their estimates, so these must keep the guards.
+        build, seen = with_guards((build, prior), 0 if callable(options["target"]) else guard)
+        return design(key, build, seen, params=params, steps=steps, **options).completed()
 
     rounding = build.replace(rounded=True)
     retiming = steps // 4 if isinstance(build, Micromirrors) else 0
@@ -156,13 +159,14 @@ def _search(
         score(*flip)
 
     best = _best(trials)
-    final = run(report_key, rounding, params=best.params, steps=0)
+    final = run(report_key, rounding, params=best.params, steps=0, guard=0)
     masks = jax.device_put((np.asarray(final.params["logits"]) > 0).astype(np.int32))
     times = build.times(final.params) if isinstance(build, Micromirrors) else None
     reached = checks.as_array("restart_values", values)
     # Later ascents start near the best so far, which may rightly be at the ceiling.
     saturated = trials[0].relaxed.status == "saturated"
-    estimates = final.estimate, best.relaxed.estimate
+    relaxed = run(report_key, build, params=best.relaxed.params, steps=0, guard=0)
+    estimates = final.estimate, relaxed.estimate
     return BinaryDesign(masks, times, final.channel, *estimates, reached, saturated)
 
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks
 from bregmi.core.numerics import adjoint, diagonals, epsilon, symmetric
-from bregmi.core.pytree import Pytree
+from bregmi.core.pytree import Pytree, unchecked_replace
 from bregmi.core.settings import precise
 from bregmi.core.xla import unbatched
 
@@ -77,6 +77,27 @@ def dense(covs: Covariances, n: int) -> Array:
     if isinstance(covs, LowRank):
         return covs.factors @ adjoint(covs.factors) + dense(own_variances(covs, n), n)
     return covs if covs.ndim == 3 else variances(covs, n)[..., None] * jnp.eye(n, dtype=covs.dtype)
+
+
+def add(first: Covariances, second: Covariances, n: int) -> Covariances:
+    """The sums, in the most compact form that holds them."""
+    if _is_diagonal(first):
+        first, second = second, first
+    if not _is_diagonal(second) or not (isinstance(first, LowRank) or _is_diagonal(first)):
+        return dense(first, n) + dense(second, n)
+    diagonal = own_variances(first, n) + own_variances(second, n)
+    return unchecked_replace(first, diagonal=diagonal) if isinstance(first, LowRank) else diagonal
+
+
+def scaled(covs: Covariances, factor: ArrayLike) -> Covariances:
+    if isinstance(covs, LowRank):
+        factors = scaled(covs.factors, factor**0.5)
+        return unchecked_replace(covs, factors=factors, diagonal=scaled(covs.diagonal, factor))
+    return covs * jnp.asarray(factor, covs.dtype)
+
+
+def _is_diagonal(covs: Covariances) -> bool:
+    return not isinstance(covs, LowRank) and covs.ndim < 3
 
 
 def weighted_sum(covs: Covariances, weights: Array, n: int) -> Array:

@@ -25,6 +25,7 @@ from bregmi.optimize import design
 from bregmi.optimize.optimizers import Optimizer
 from bregmi.optimize.problem import as_target, with_phi
 from bregmi.priors import Discrete, GaussianMixture, Prior
+from bregmi.priors.base import with_guards
 from bregmi.priors.discrete import SignedAtoms
 
 
@@ -201,7 +202,7 @@ def _next_problem(
 ) -> tuple[Any, Any, Array | bool]:
     """The prior and target of `design` for the next round, and whether sampling resolved them."""
     belief_key, draw_key = keys
-    past, prior, y = common_precision((past, prior, y))
+    past, prior, y = with_guards(common_precision((past, prior, y)))
     if has_gaussian_posterior(past, prior):
         objective = NextInformation.of(belief_key, past, prior, y, weights, num_atoms, num_samples)
         return prior, objective, True

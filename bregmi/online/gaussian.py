@@ -76,6 +76,7 @@ class Predictor(Pytree):
             num_classes=first.num_classes,
             means=means.reshape(-1, len(phi)),
             covs=jnp.broadcast_to(covs, pairs + covs.shape[2:]).reshape(-1, *covs.shape[2:]),
+            guard=None,
         )
 
 

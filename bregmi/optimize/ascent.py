@@ -1,6 +1,6 @@
 """The compiled parts of a design: starting and stepping."""
 
-import functools
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from bregmi.core.numerics import (
 from bregmi.core.pytree import unchecked_replace
 from bregmi.core.sampling import normal_quantile, uniforms
 from bregmi.inference import Estimate
-from bregmi.optimize.best_restart import trial_draws, trial_params
+from bregmi.optimize.best_restart import COMPARISONS, trial_draws, trial_params
 from bregmi.optimize.optimizers import Behaviour, default_optimizer, take_step
 from bregmi.optimize.problem import Problem
 from bregmi.optimize.restarts import other_phi
@@ -166,14 +166,19 @@ def advance(
     While `trying`, nothing moves, and each step is a trial of the result. Sharing the loop spares
     compiling the objective a second time. An estimate that is not resolved ends the loop, and its
     run keeps those parameters from then on.
+
+    Steps and comparisons see the priors with their guards, and the trials that are reported see
+    them as they were given.
     """
     optimizer = problem.optimizer or default_optimizer(steps, problem.scales)
-    move = functools.partial(_move, problem, optimizer, setup.follows_gradient)
 
-    def step(key: Array, number: Array, run: Run, start: Any, values: Array) -> tuple[Run, _Entry]:
+    def step(
+        seen: Problem, key: Array, number: Array, run: Run, start: Any, values: Array
+    ) -> tuple[Run, _Entry]:
+        move = partial(_move, seen, optimizer, setup.follows_gradient)
         tried = trial_params(number, run, start, values)
         params = select(trying & ~run.unresolved, tried, run.params)
-        evaluate = jax.value_and_grad(problem.objective, has_aux=True)
+        evaluate = jax.value_and_grad(seen.objective, has_aux=True)
         (value, estimate), gradient = evaluate(params, key)
         following, watched = jax.lax.cond(
             trying,
@@ -187,25 +192,26 @@ def advance(
         value = jnp.where(run.diverged | following.unresolved, jnp.nan, value)
         return following, (History(value, watched), estimate)
 
-    def step_all(runs: Run, number: Array, values: Array) -> tuple[Run, _Entry]:
+    def step_all(seen: Problem, runs: Run, number: Array, values: Array) -> tuple[Run, _Entry]:
         # Restarts share their draws, which saves work and makes them fair to compare.
         stream = jnp.where(trying, _stream("try", trial_draws(number)), _stream("step", number))
-        each = functools.partial(step, jax.random.fold_in(key, stream), number)
+        each = partial(step, seen, jax.random.fold_in(key, stream), number)
         return vmap_unless_one(each, runs, setup.starts, values.T)
 
     # One trace gives both the shapes and the loop's body.
     no_values = jnp.zeros((BLOCK, len(runs.diverged)), float)
-    traced, shapes = jax.make_jaxpr(step_all, return_shape=True)(runs, jnp.int32(0), no_values)
+    examples = problem.guarded(jnp.float32(1)), runs, jnp.int32(0), no_values
+    traced, shapes = jax.make_jaxpr(step_all, return_shape=True)(*examples)
 
-    def is_open(carry: tuple[Run, Block]) -> Array:
+    def is_open(stop: Array, carry: tuple[Run, Block]) -> Array:
         runs, block = carry
         # One trial is always taken, to give the bounds.
         stops = in_whole_batch(runs.unresolved.any()) & (block.taken >= trying)
-        return (block.taken < count) & ~stops
+        return (block.taken < stop) & ~stops
 
-    def body(carry: tuple[Run, Block]) -> tuple[Run, Block]:
+    def body(seen: Problem, carry: tuple[Run, Block]) -> tuple[Run, Block]:
         runs, (history, estimates, index) = carry
-        inputs = runs, (first + index).astype(jnp.int32), estimates.value.astype(float)
+        inputs = seen, runs, (first + index).astype(jnp.int32), estimates.value.astype(float)
         outputs = jaxpr_as_fun(traced)(*jax.tree.leaves(inputs))
         runs, entry = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         record = jax.tree.map(
@@ -213,8 +219,16 @@ def advance(
         )
         return runs, Block(record[0], record[1], index + 1)
 
+    def phase(number: Array, carry: tuple[Run, Block]) -> tuple[Run, Block]:
+        """The guards are added here, since a copy of the covariances can cost more than a step."""
+        seen = problem.guarded(jnp.float32(number == 0))
+        stop = jnp.where(trying & (number == 0), jnp.minimum(count, COMPARISONS), count)
+        return jax.lax.while_loop(partial(is_open, stop), partial(body, seen), carry)
+
     blank = jax.tree.map(lambda leaf: jnp.zeros((BLOCK, *leaf.shape), leaf.dtype), shapes[1])
-    runs, block = jax.lax.while_loop(is_open, body, (runs, Block(blank[0], blank[1], jnp.int32(0))))
+    runs, block = jax.lax.fori_loop(
+        0, jnp.where(trying, 2, 1), phase, (runs, Block(blank[0], blank[1], jnp.int32(0)))
+    )
     skipped = (jnp.arange(BLOCK) >= block.taken) & (jnp.arange(BLOCK) < count)
     objective = jnp.where(skipped[:, None], jnp.nan, block.history.objective)
     return runs, block._replace(history=History(objective, block.history.monitor))

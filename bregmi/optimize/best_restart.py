@@ -18,18 +18,18 @@ _LAST, _BEST, _START = _CANDIDATES = range(3)
 # Each candidate is estimated on the same draws. The chosen one is then reported on other draws,
 # free of that choice's luck.
 _CHOOSING, _REPORTING = 8, 16
-_COMPARISONS = len(_CANDIDATES) * _CHOOSING
-TRIALS = _COMPARISONS + _REPORTING
+COMPARISONS = len(_CANDIDATES) * _CHOOSING
+TRIALS = COMPARISONS + _REPORTING
 
 
 def trial_draws(number: Array) -> Array:
     """Which draws the trial of this number takes."""
-    return jnp.where(number < _COMPARISONS, number % _CHOOSING, number - _COMPARISONS + _CHOOSING)
+    return jnp.where(number < COMPARISONS, number % _CHOOSING, number - COMPARISONS + _CHOOSING)
 
 
 def trial_params(number: Array, run: Run, start: Any, values: Array) -> Any:
     """The parameters that this trial estimates, given the `values` of the trials before it."""
-    which = jnp.where(number < _COMPARISONS, number // _CHOOSING, _choose(values)[0])
+    which = jnp.where(number < COMPARISONS, number // _CHOOSING, _choose(values)[0])
     return _candidate(which, run, start)
 
 
@@ -39,7 +39,7 @@ def _candidate(which: Array, run: Run, start: Any) -> Any:
 
 def _choose(values: Array) -> tuple[Array, Array, Array]:
     """The candidate to return, the score of each, and whether the last is well below the best."""
-    scores = values[:_COMPARISONS].reshape(-1, _CHOOSING)
+    scores = values[:COMPARISONS].reshape(-1, _CHOOSING)
     means = jnp.nan_to_num(scores.mean(1), nan=-jnp.inf)
     fell = means[_BEST] > means[_LAST] + scores[_BEST].std() + 0.02 * jnp.abs(means[_BEST])
     which = jnp.where(fell, _BEST, _LAST)
@@ -64,7 +64,7 @@ def choose_result(
     reached = jnp.take_along_axis(means, which[:, None], 1)[:, 0]
     best = reached.argmax()
     params = _candidate(which[best], *jax.tree.map(lambda x: x[best], (runs, starts)))
-    estimate = _pooled(jax.tree.map(lambda rows: rows[_COMPARISONS:TRIALS, best], trials))
+    estimate = _pooled(jax.tree.map(lambda rows: rows[COMPARISONS:TRIALS, best], trials))
     saturated = weights is not None and is_saturated(means[0, _START], estimate, prior, weights)
     code = jnp.select(
         [runs.diverged[best], saturated, fell[best]], [DIVERGED, SATURATED, UNSTABLE], FINISHED

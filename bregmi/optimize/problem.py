@@ -17,6 +17,7 @@ from bregmi.inference import Estimate
 from bregmi.inference.information import estimate_with
 from bregmi.inference.methods import TARGETS
 from bregmi.priors import Prior
+from bregmi.priors.base import with_guards
 
 Target = str | Mapping[str, ArrayLike] | Callable[[Array, Channel], Array]
 
@@ -36,6 +37,14 @@ class Problem(Pytree):
     plan: Plan = static()
     method: str = static()
     first_try: bool = static(default=False)  # see `Method.first_try`
+    guard_share: ArrayLike = 0.0  # for any input noise that `build` makes or reads from its closure
+
+    def guarded(self, share: ArrayLike) -> "Problem":
+        """The problem with `share` of each fitted guard. A function as the target has none."""
+        if callable(self.target):
+            return self
+        build, prior = with_guards((self.build, self.prior), share)
+        return unchecked_replace(self, build=build, prior=prior, guard_share=share)
 
     def objective(self, params: Any, key: Array) -> tuple[Array, Estimate]:
         """The value to ascend, and the same with its diagnostics."""
@@ -47,6 +56,7 @@ class Problem(Pytree):
             return value, Estimate(
                 value, jnp.zeros_like(value), value, value, num_samples=jnp.int32(0)
             )
+        channel = with_guards(channel, self.guard_share)
         keys = [key] if len(self.target) == 1 else jax.random.split(key, len(self.target))
         terms = [
             (

@@ -11,6 +11,7 @@ from bregmi.channels import Channel
 from bregmi.core import checks, covariance
 from bregmi.core.numerics import compiled, norm, tiny, usable_rms
 from bregmi.priors import Discrete, GaussianMixture, Prior
+from bregmi.priors.base import with_guards
 
 # A scale need only be right within a factor of about two.
 _DRAWS = 64
@@ -53,6 +54,7 @@ def standardized(phi: Array, scales: Array) -> Array:
 
 @compiled("is_light")
 def _scales(prior: Prior, noise: Prior | None, is_light: bool) -> Array:
+    prior, noise = with_guards((prior, noise))
     means, variances = _moments(jax.lax.stop_gradient(prior))
     if is_light:
         variances += means**2

@@ -1,7 +1,7 @@
 """What every prior has: weighted components, each with a class."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from bregmi.core.sampling import categorical_quantile, normals, uniforms
 from bregmi.core.saved_classes import register
 
 MAX_CLASSES = 2**20
+T = TypeVar("T")
 
 
 class Prior(Pytree):
@@ -124,6 +125,10 @@ class Prior(Pytree):
 
         return MappedPrior(self.weights, self.given_labels, self.num_classes, self, matrix)
 
+    def guarded(self, share: ArrayLike = 1.0) -> Self:
+        """The law that designs ascend on: this one, widened by `share` of any fitted `guard`."""
+        return self
+
     def held(self, hold: Callable[[Any], Any]) -> Self:
         """A copy with `hold` applied to the parameters that draws are not differentiable in."""
         if self.latent_dimension is not None:
@@ -172,6 +177,15 @@ class Prior(Pytree):
         else:
             labels, num_classes = _as_labels(labels, len(weights), num_classes)
         self._set(weights=weights, labels=labels, num_classes=num_classes)
+
+
+def with_guards(tree: T, share: ArrayLike = 1.0) -> T:
+    """`tree` with every prior in it `guarded`, such as a channel's input noise."""
+
+    def is_prior(node: Any) -> bool:
+        return isinstance(node, Prior)
+
+    return jax.tree.map(lambda x: x.guarded(share) if is_prior(x) else x, tree, is_leaf=is_prior)
 
 
 def _labels(prior: Prior) -> Array:

@@ -1,27 +1,17 @@
-"""Gaussian mixtures from rows of data, regularised for use in design."""
+"""Gaussian mixtures from rows of data."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bregmi.core import checks
 from bregmi.core.covariance import LowRank
+from bregmi.priors.shrinkage import Cluster, Shrinkage, held_out_shrinkage, own_shares
 from bregmi.priors.tables import class_indices, usable_scale
 
 _FULL_FEATURES = 1024
 _MAX_FULL_ENTRIES = 2**30
-_SAME_UNIT = 30
-_RIDGES = np.logspace(-6, 1, 29)  # in units of the mean variance within components
-
-
-class _Cluster(NamedTuple):
-    """Rows of one component about its mean, each scaled by the root of its responsibility."""
-
-    label: int
-    mass: float
-    mean: np.ndarray
-    residuals: np.ndarray
 
 
 def fit_gaussians(
@@ -32,8 +22,8 @@ def fit_gaussians(
     covariance: str,
     rank: int,
     regularization: float | str,
-) -> tuple[np.ndarray, np.ndarray, Any, np.ndarray | None]:
-    """Weights, means, covariances and labels; see `GaussianMixture.fit`."""
+) -> dict[str, Any]:
+    """The arguments of a `GaussianMixture`; see its `fit`."""
     rows, n = X.shape
     components = checks.as_count("components", components)
     rank = min(checks.as_count("rank", rank), n)
@@ -59,21 +49,20 @@ def fit_gaussians(
             if (mass := share[kept].sum()) > 1e-3:
                 mean = share[kept] @ X[members][kept] / mass
                 residuals = (X[members][kept] - mean) * np.sqrt(share[kept, None])
-                clusters.append(_Cluster(label, mass, mean, residuals))
+                clusters.append(Cluster(label, mass, mean, residuals))
 
     if isinstance(regularization, str):
-        ridge = _held_out_ridge(seed, clusters, np.ptp(X, axis=0), covariance == "diagonal")
+        shrinkage = held_out_shrinkage(seed, clusters, np.ptp(X, axis=0), covariance == "diagonal")
     else:
-        ridge = np.full(n, regularization)
+        shrinkage = Shrinkage(np.full(n, regularization))
     masses = np.array([cluster.mass for cluster in clusters])
-    means = np.stack([cluster.mean for cluster in clusters])
-    covs = _covariances(seed, clusters, ridge, covariance, rank)
-    return (
-        masses / masses.sum(),
-        means,
-        covs,
-        None if y is None else np.array([c.label for c in clusters]),
-    )
+    return {
+        "weights": masses / masses.sum(),
+        "means": np.stack([cluster.mean for cluster in clusters]),
+        "covs": _covariances(seed, clusters, shrinkage, covariance, rank),
+        "labels": None if y is None else np.array([cluster.label for cluster in clusters]),
+        "guard": None if shrinkage.guard is None else np.tile(shrinkage.guard, (len(masses), 1)),
+    }
 
 
 def _responsibilities(seed: int, rows: np.ndarray, components: int) -> np.ndarray:
@@ -98,77 +87,44 @@ def _responsibilities(seed: int, rows: np.ndarray, components: int) -> np.ndarra
         return model.fit(rows).predict_proba(rows)
 
 
-def _held_out_ridge(
-    seed: int, clusters: list[_Cluster], ranges: np.ndarray, diagonal: bool
-) -> np.ndarray:
-    """A variance to add to each feature.
-
-    Features of comparable range share one value, so that a rotation such as the DCT changes
-    little. Any other has its own unit, and gets one in proportion to its range squared.
-
-    Held-out likelihood finds the ridge that suits a typical direction. A design seeks out the
-    directions that were fitted worst, so the ridge is then raised by the features per row.
-    """
-    n = len(ranges)
-    within = np.max([np.ptp(cluster.residuals, axis=0) for cluster in clusters], axis=0)
-    scale = usable_scale(np.where(within > 1e-9 * ranges, within, ranges))
-    typical = np.median(scale)
-    scale = np.where(
-        (scale < _SAME_UNIT * typical) & (typical < _SAME_UNIT * scale), typical, scale
-    )
-    mass = sum(cluster.mass for cluster in clusters)
-    level = sum(((cluster.residuals / scale) ** 2).sum() for cluster in clusters)
-    level /= max(mass - len(clusters), 1) * n
-    ridges = _RIDGES * (level if level > 1e-18 else 1e-2)
-    rng = np.random.default_rng(seed)
-    losses = np.zeros(len(ridges))
-    testable = [cluster for cluster in clusters if cluster.mass >= 4]
-    for cluster in testable:
-        rows = rng.permutation(cluster.residuals) * np.sqrt(len(cluster.residuals) / cluster.mass)
-        held_out, training = np.split(rows / scale, [max(len(rows) // 4, 1)])
-        centre = training.mean(0)
-        losses += cluster.mass * _losses(training - centre, held_out - centre, ridges, diagonal)
-    if not testable:
-        return ridges[-5] * scale**2
-    features_per_row = (1 if diagonal else n) * len(clusters) / mass
-    return ridges[np.argmin(losses)] * (1 + 8 * min(features_per_row, 2)) * scale**2
-
-
-def _losses(
-    training: np.ndarray, held_out: np.ndarray, ridges: np.ndarray, diagonal: bool
-) -> np.ndarray:
-    """Twice the held-out negative log-likelihood of a row, for each ridge."""
-    rows, n = training.shape
-    if diagonal:
-        fitted, seen = (training**2).mean(0), (held_out**2).mean(0)
-    elif rows >= n:
-        fitted, axes = np.linalg.eigh(training.T @ training / rows)
-        seen = ((held_out @ axes) ** 2).mean(0)
-    else:
-        fitted, mixes = np.linalg.eigh(training @ training.T / rows)
-        spanned = fitted > 1e-10 * fitted[-1]
-        fitted = fitted[spanned]
-        seen = ((held_out @ training.T @ mixes[:, spanned]) ** 2).mean(0) / (rows * fitted)
-    variances = np.maximum(fitted, 0) + ridges[:, None]
-    unseen = max((held_out**2).mean(0).sum() - seen.sum(), 0)
-    outside = (n - len(fitted)) * np.log(ridges) + unseen / ridges
-    return (np.log(variances) + seen / variances).sum(1) + outside
-
-
 def _covariances(
-    seed: int, clusters: list[_Cluster], ridge: np.ndarray, covariance: str, rank: int
+    seed: int, clusters: list[Cluster], shrinkage: Shrinkage, covariance: str, rank: int
 ) -> Any:
+    ridge, masses = shrinkage.ridge, np.array([cluster.mass for cluster in clusters])
     roots = [cluster.residuals / np.sqrt(cluster.mass) for cluster in clusters]
+    kept = own_shares(masses, shrinkage.loan)
+    # Each mean has used up one row.
+    pooling = masses / max(masses.sum() - len(masses), 1)
+
+    def blended(own: np.ndarray) -> np.ndarray:
+        pooled = np.tensordot(pooling, own, 1)
+        for each, share in zip(own, kept, strict=True):  # in place, as they can fill the memory
+            each += (1 - share) * (pooled - each)
+        return own
+
     if covariance == "full":
-        return np.stack([root.T @ root + np.diag(ridge) for root in roots])
-    variances = np.stack([(root**2).sum(0) for root in roots])
+        covs = blended(np.stack([root.T @ root for root in roots]))
+        covs += np.diag(ridge)
+        return covs
+    variances = blended(np.stack([(root**2).sum(0) for root in roots]))
     if covariance == "diagonal":
         return variances + ridge
+    scale = usable_scale(np.sqrt(variances.mean(0) + ridge))
+    lent = np.zeros((0, len(scale)))
+    if shrinkage.loan:
+        pooled = np.vstack([share**0.5 * root for share, root in zip(pooling, roots, strict=True)])
+        lent = _leading_root(seed, pooled, scale, rank)
+    factors = np.zeros((*variances.shape, rank))
+    for factor, root, share in zip(factors, roots, kept, strict=True):
+        rows = np.vstack([share**0.5 * root, (1 - share) ** 0.5 * lent])
+        leading = _leading_root(seed, rows, scale, rank)
+        factor[:, : len(leading)] = leading.T
+    return LowRank(factors, np.maximum(variances - (factors**2).sum(-1), 0) + ridge)
+
+
+def _leading_root(seed: int, root: np.ndarray, scale: np.ndarray, rank: int) -> np.ndarray:
+    """At most `rank` rows that keep the most of rootᵀ root, with features in units of `scale`."""
     from sklearn.utils.extmath import randomized_svd
 
-    scale = usable_scale(np.sqrt(variances.mean(0) + ridge))
-    factors = np.zeros((*variances.shape, rank))
-    for factor, root in zip(factors, roots, strict=True):
-        _, sizes, axes = randomized_svd(root / scale, min(rank, len(root)), random_state=seed)
-        factor[:, : len(sizes)] = scale[:, None] * axes.T * sizes
-    return LowRank(factors, np.maximum(variances - (factors**2).sum(-1), 0) + ridge)
+    _, sizes, axes = randomized_svd(root / scale, min(rank, len(root)), random_state=seed)
+    return sizes[:, None] * axes * scale

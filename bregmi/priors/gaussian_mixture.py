@@ -1,7 +1,7 @@
 """Mixtures of Gaussians."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +39,13 @@ class GaussianMixture(Prior):
         covs: full (K, n, n), diagonal (K, n), isotropic (K,) or a `LowRank`. They may be singular.
         labels: (K,) classes counted from 0; by default each component is its own class.
         num_classes: needed only when `labels` is traced, or to keep empty last classes.
+        guard: covariances, in any form of `covs`, that a design adds to `covs` while it ascends,
+            so that it does not exploit their errors. They are no part of the law.
     """
 
     means: Array
     covs: Covariances
+    guard: Covariances | None
 
     saved_as = "GaussianMixture"
     is_signed = True
@@ -54,11 +57,15 @@ class GaussianMixture(Prior):
         covs: ArrayLike | LowRank,
         labels: ArrayLike | None = None,
         num_classes: int | None = None,
+        guard: ArrayLike | LowRank | None = None,
     ) -> None:
         self._set_components(weights, labels, num_classes)
         means = checks.as_array("means", means)
         checks.check_shape("means", means, (len(self.weights), None))
         self._set(means=means, covs=covariance.as_covariances("covs", covs, *means.shape))
+        self._set(guard=guard)
+        if guard is not None:
+            self._set(guard=covariance.as_covariances("guard", guard, *means.shape))
 
     @classmethod
     def fit(
@@ -81,11 +88,12 @@ class GaussianMixture(Prior):
             covariance: "full", "diagonal" or "low_rank"; "auto" is full up to 1,024 features.
             rank: of low-rank covariances.
             regularization: a variance to add to every diagonal, in the units of X squared.
-                "auto" chooses it from held-out rows, whatever the units.
+                "auto" chooses it from held-out rows, whatever the units. It also lets components
+                with few rows borrow covariance from the others, and sets `guard`.
         """
         seed = checks.host_seed(key)
         return cls(
-            *fit_gaussians(seed, as_table(X), y, components, covariance, rank, regularization)
+            **fit_gaussians(seed, as_table(X), y, components, covariance, rank, regularization)
         )
 
     @property
@@ -179,7 +187,16 @@ class GaussianMixture(Prior):
             return super().map(matrix)
         matrix = as_mapping(matrix, self)
         covs = covariance.push(self.covs, matrix)
-        return unchecked_replace(self, means=apply_map(matrix, self.means), covs=covs)
+        guard = None if self.guard is None else covariance.push(self.guard, matrix)
+        return unchecked_replace(self, means=apply_map(matrix, self.means), covs=covs, guard=guard)
+
+    @precise
+    def guarded(self, share: ArrayLike = 1.0) -> Self:
+        if self.guard is None:
+            return self
+        guard = covariance.scaled(self.guard, share)
+        covs = covariance.add(self.covs, guard, self.dimension)
+        return unchecked_replace(self, covs=covs, guard=None)
 
     @precise
     def circular(self) -> "GaussianMixture":

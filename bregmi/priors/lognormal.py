@@ -1,7 +1,8 @@
 """Mixtures of log-normals (Wang et al., eq 48)."""
 
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike
 
 from bregmi.core import checks
 from bregmi.core.covariance import Covariances, LowRank
-from bregmi.core.pytree import assemble
+from bregmi.core.pytree import assemble, unchecked_replace
 from bregmi.priors.base import Prior
 from bregmi.priors.gaussian_mixture import GaussianMixture
 from bregmi.priors.tables import as_table
@@ -27,6 +28,7 @@ class LogNormalMixture(Prior):
 
     means: Array
     covs: Covariances
+    guard: Covariances | None
 
     saved_as = "LogNormalMixture"
 
@@ -37,10 +39,10 @@ class LogNormalMixture(Prior):
         covs: ArrayLike | LowRank,
         labels: ArrayLike | None = None,
         num_classes: int | None = None,
+        guard: ArrayLike | LowRank | None = None,
     ) -> None:
-        logs = GaussianMixture(weights, means, covs, labels, num_classes)
-        spread = logs.covs.factors if isinstance(logs.covs, LowRank) else logs.covs
-        if jnp.iscomplexobj(logs.means) or jnp.iscomplexobj(spread):
+        logs = GaussianMixture(weights, means, covs, labels, num_classes, guard)
+        if any(map(jnp.iscomplexobj, jax.tree.leaves(logs))):
             raise ValueError("means and covs of a LogNormalMixture must be real")
         rule = f"be those of log X, and so under {_LARGEST_LOG - 10:g}"
         checks.require("means", logs.means, lambda means: means < _LARGEST_LOG - 10, rule)
@@ -77,6 +79,9 @@ class LogNormalMixture(Prior):
 
     def decoder(self) -> Partial:
         return Partial(_exponential, self.logarithm.decoder())
+
+    def guarded(self, share: ArrayLike = 1.0) -> Self:
+        return unchecked_replace(self, **vars(self.logarithm.guarded(share)))
 
     def unseen_covariance(self) -> Array:
         """Zeros, (K, n, n) or (K, n), whose derivative is the part of `covs` that draws miss.

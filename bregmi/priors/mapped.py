@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from bregmi.core import checks
 from bregmi.core.functions import apply_map, traced_map
@@ -76,6 +77,9 @@ class MappedPrior(Prior):
             return None
         classes = {"labels": self.given_labels, "num_classes": self.num_classes}
         return unchecked_replace(gaussians.map(self.mapping), weights=self.weights, **classes)
+
+    def guarded(self, share: ArrayLike = 1.0) -> Self:
+        return unchecked_replace(self, source=self.source.guarded(share))
 
     def held(self, hold: Callable[[Any], Any]) -> Self:
         return unchecked_replace(self, source=self.source.held(hold))

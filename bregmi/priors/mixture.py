@@ -111,9 +111,8 @@ class Mixture(Prior):
         if any(each.ndim == 3 for each in covs):
             covs = tuple(covariance.dense(each, self.dimension) for each in covs)
         fields = {name: value for name, value in vars(self).items() if name != "distributions"}
-        return assemble(
-            GaussianMixture, **fields, means=jnp.concatenate(means), covs=jnp.concatenate(covs)
-        )
+        fields |= {"means": jnp.concatenate(means), "covs": jnp.concatenate(covs), "guard": None}
+        return assemble(GaussianMixture, **fields)
 
     def as_numpyro(self) -> Any:
         from numpyro.distributions import MixtureGeneral
