@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         mmse_matrix,
         mutual_information,
         posterior,
+        variational_information,
     )
     from bregmi.online import Experiment, OnlineSimulation, simulate_online
     from bregmi.optimize import Design, History, design
@@ -105,6 +106,7 @@ __all__ = [
     "simulate",
     "simulate_online",
     "to_numpyro",
+    "variational_information",
 ]
 
 _HOMES = (

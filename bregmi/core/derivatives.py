@@ -92,6 +92,19 @@ def with_slope(array: Array, slope: Array) -> Array:
 with_slope.defjvps(lambda tangent, _value, _array, slope: (slope * tangent).sum(), None)
 
 
+@jax.custom_jvp
+def with_surrogate(value: Array, surrogate: Array) -> Array:
+    """`value`, whose first derivative also has that of `surrogate`, and whose second is refused."""
+    return value
+
+
+@with_surrogate.defjvp
+def _with_surrogate_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The tangent reads both, so that the refusal is not dropped as dead code.
+    one = jnp.where(sum(no_derivative(primals, SECOND_ORDER)) > 0, 1, 1)
+    return primals[0], (one * (tangents[0] + tangents[1])).astype(primals[0].dtype)
+
+
 def _with_forward_mode(rule: Rule) -> Rule:
     """Give a scalar custom VJP a tangent: its gradient dotted with the model's tangent."""
 

@@ -12,6 +12,8 @@ natural parameter, which gives Theorems 1, 6 and 7 of Wang et al. A model with n
 the defaults, which give the score function's gradient.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -78,6 +80,14 @@ class NoiseModel(Pytree):
         """
         return weighted_sum(gains, self.log_likelihood(y, means))
 
+    def slopes_of(self, function: Callable[[Array], Array], y: Array, means: Array) -> Array:
+        """The `slopes`, (m,), with which `surrogate` has the gradient of E `function`(Y).
+
+        They are its derivatives at one `y`, or its `differences` for counts. The `gains` that go
+        with them are its values, less any baseline.
+        """
+        return jnp.zeros_like(y)
+
     # The quadratic fit that proposals are built on. It affects their efficiency alone.
 
     def link(self, means: Array, origin: Array) -> Array:
@@ -93,6 +103,11 @@ class NoiseModel(Pytree):
         """The slope of the log-likelihood in h, and a positive curvature, as in IRLS."""
         slope, bend = jax.jvp(lambda means: self.score(y, means), (means,), (jnp.ones_like(means),))
         return slope, jnp.abs(bend)
+
+
+def differences(function: Callable[[Array], Array], y: Array) -> Array:
+    """f(y + e_i) − f(y) for each row i, in turn so that no m×m array is held for every draw."""
+    return jax.lax.map(lambda row: function(y.at[row].add(1)), jnp.arange(len(y))) - function(y)
 
 
 def weighted_sum(weights: Array, values: Array) -> Array:

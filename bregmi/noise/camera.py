@@ -8,6 +8,7 @@ full. So Theorem 1 of Wang et al. holds with
     g = p(y + 1 | μ) / p(y | μ),    θ = log,    v = P(N < W | y, μ).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from jax import Array
 from bregmi.core.numerics import epsilon
 from bregmi.core.sampling import normal_quantile
 from bregmi.core.xla import computed_once
-from bregmi.noise.base import NoiseModel
+from bregmi.noise.base import NoiseModel, differences
 from bregmi.noise.exponential import PoissonNoise, log_ratio, poisson_deviance
 
 _SHOT = PoissonNoise()
@@ -96,6 +97,9 @@ class CameraNoise(NoiseModel):
         return (slopes * reading.unfilled * means).sum() + (
             gains[..., None] * score * self._sigma
         ).sum()
+
+    def slopes_of(self, function: Callable[[Array], Array], y: Array, means: Array) -> Array:
+        return differences(function, y)
 
     # Proposals take the read noise as a dark current of σ², which has the same variance.
 

@@ -5,6 +5,7 @@ of μ less that of o, and D is the divergence from o to μ. An origin near μ an
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from bregmi.core.derivatives import no_derivative
 from bregmi.core.numerics import log1p_minus
 from bregmi.core.sampling import normal_quantile, poisson_quantile
 from bregmi.core.xla import unfused
-from bregmi.noise.base import NoiseModel
+from bregmi.noise.base import NoiseModel, differences
 
 # Of a count, or of the typical rate if that is less. A lower floor gives a steeper slope at a rate
 # of zero, where the true one is −∞; this one changes no value that float32 can show.
@@ -76,6 +77,9 @@ class GaussianNoise(ExponentialFamily):
     def divergence(self, offset: Array, natural: Array, origin: Array) -> Array:
         return offset**2 / 2
 
+    def slopes_of(self, function: Callable[[Array], Array], y: Array, means: Array) -> Array:
+        return jax.grad(function)(y)
+
     def score(self, y: Array, means: Array) -> Array:
         return y - means
 
@@ -118,6 +122,9 @@ class PoissonNoise(ExponentialFamily):
 
     def divergence(self, offset: Array, natural: Array, origin: Array) -> Array:
         return log1p_minus(offset / origin, natural) * -origin
+
+    def slopes_of(self, function: Callable[[Array], Array], y: Array, means: Array) -> Array:
+        return differences(function, y)
 
     def score(self, y: Array, means: Array) -> Array:
         return (y - means) / means

@@ -7,6 +7,7 @@ derivative of a function `moved`; its other parameters are left to the score fun
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jax import Array
 
 from bregmi.core.numerics import epsilon
 from bregmi.core.sampling import poisson_quantile
+from bregmi.noise.base import differences
 from bregmi.noise.exponential import log_ratio, poisson_log_prob
 
 hold = jax.lax.stop_gradient
@@ -31,14 +33,20 @@ class Family:
         self.law, self.m = law, m
 
     def draw(self, law: Any, key: Array, u: Array) -> Array:
+        if self._ends_of_counts() and hasattr(law, "total_count"):
+            # numpyro's sampler fails on a float, even a whole one.
+            law = copy.copy(law)
+            vars(law).update(total_count=jnp.asarray(law.total_count).astype(int))
         return law.expand((self.m,)).sample(key)
 
     def log_prob(self, y: Array) -> Array:
+        from bregmi.noise.transformed import with_true_supports
+
         # numpyro masks values off the support only where it validates, which is not under jit.
         support = self.law.support
         possible = support(y)
         inside = jnp.where(possible, y, hold(support.feasible_like(y)))
-        return jnp.where(possible, self.law.log_prob(inside), -jnp.inf)
+        return jnp.where(possible, with_true_supports(self.law).log_prob(inside), -jnp.inf)
 
     def centre(self) -> Array:
         """The mean, or else the location; NaN if there is neither."""
@@ -50,7 +58,17 @@ class Family:
         return jnp.broadcast_to(centre, (self.m,))
 
     def is_valid(self) -> Array:
-        return self._has_valid_parameters() & self._is_precise()
+        are_whole = [(end == jnp.floor(end)).all() for end in self._ends_of_counts()]
+        return jnp.array([self._has_valid_parameters(), self._is_precise(), *are_whole]).all()
+
+    def _ends_of_counts(self) -> list[Array]:
+        return _floats(self.law.support) if self.law.support.is_discrete else []
+
+    def placing(self) -> list[Array]:
+        """The floats that set which values a discrete law can take."""
+        from bregmi.noise.transformed import transforms_of_counts
+
+        return self._ends_of_counts() + _floats(transforms_of_counts(self.law))
 
     def _has_valid_parameters(self) -> Array:
         """numpyro's own constraints, closed at zero, so that a dark signal is allowed."""
@@ -78,9 +96,19 @@ class Family:
 
     def split(self, y: Array) -> tuple[Array, Array]:
         """`moved`, and `log_prob` with the parameters that `moved` covers held constant."""
-        # The score function misses the motion of a support's ends, so that slope is made NaN.
-        ends = [] if self.law.support.is_discrete else jax.tree.leaves(self.law.support)
-        return jnp.zeros_like(y), sum((jnp.nan * end for end in ends), self.log_prob(y))
+        from bregmi.noise.transformed import moving_ends
+
+        # The score function misses the motion of a support, so that slope is made NaN.
+        ends = [jnp.nan * end.sum() for end in _floats(self.law.support) + self.placing()]
+        return jnp.zeros_like(y), sum(ends, self.log_prob(y) + moving_ends(self.law))
+
+    def slopes_of(self, function: Callable[[Array], Array], y: Array) -> Array:
+        return jnp.zeros_like(y)
+
+
+def _floats(tree: Any) -> list[Array]:
+    leaves = map(jnp.asarray, jax.tree.leaves(tree))
+    return [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
 
 class _Continuous(Family):
@@ -98,6 +126,9 @@ class _Continuous(Family):
         rest = copy.copy(self.law)
         vars(rest).update({name: hold(getattr(rest, name)) for name in self.names})
         return self.moved(y), rest.log_prob(y)
+
+    def slopes_of(self, function: Callable[[Array], Array], y: Array) -> Array:
+        return jax.grad(function)(y)
 
 
 class _Scaled(_Continuous):
@@ -117,6 +148,10 @@ class _Counts(Family):
 
     def _is_precise(self) -> Array:
         return jnp.array(True)
+
+    def slopes_of(self, function: Callable[[Array], Array], y: Array) -> Array:
+        # One count past the support is never seen, so a function need not be finite there.
+        return jnp.where(self.law.support(y + 1), differences(function, y), 0)
 
 
 class _Poisson(_Counts):

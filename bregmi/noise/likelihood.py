@@ -14,6 +14,11 @@ from bregmi.noise.base import NoiseModel, weighted_sum
 from bregmi.noise.families import Family, family_of
 
 _NOT_PATHWISE = "this likelihood's draws have no pathwise derivative; differentiate information"
+_MOVING_POINTS = (
+    "the values that this discrete likelihood can take move with the signal, through a float such "
+    "as a Binomial's total_count, a DiscreteUniform's ends or a transform. Make that a constant, "
+    "or round it to an integer type, which the gradient then holds fixed"
+)
 
 
 class LikelihoodNoise(NoiseModel):
@@ -49,13 +54,28 @@ class LikelihoodNoise(NoiseModel):
             law = law if law.has_rsample else no_derivative(law, _NOT_PATHWISE)
             return family.draw(law, key_of(u), u[: len(u) // 2]).astype(u.dtype)
 
+        self._check_fixed_points(means)
         return self._for_each(one, means, u)
 
     def log_likelihood(self, y: Array, means: Array) -> Array:
         return self._for_each(lambda family, y: family.log_prob(y).sum(), means, y)
 
     def is_valid(self, means: Array) -> Array:
+        self._check_fixed_points(means)
         return super().is_valid(means) & self._for_each(lambda f: f.is_valid(), means).all()
+
+    def _check_fixed_points(self, means: Array) -> None:
+        """Raise if the values that a discrete law can take are real functions of the signal."""
+
+        def placing(means: Array) -> list[Array]:
+            return self._family(means).placing()
+
+        batch = jax.ShapeDtypeStruct((1, means.shape[-1]), means.dtype)
+        if jax.eval_shape(jax.vmap(placing), batch):
+            try:  # only a result that does not depend on the means can be left unmapped
+                jax.eval_shape(jax.vmap(placing, out_axes=None), batch)
+            except ValueError:
+                raise ValueError(_MOVING_POINTS) from None
 
     def statistic(self, y: Array, means: Array) -> Array:
         return self._for_each(lambda family, y: family.statistic(y), means, y)
@@ -68,6 +88,9 @@ class LikelihoodNoise(NoiseModel):
     def surrogate(self, y: Array, means: Array, slopes: Array, gains: Array) -> Array:
         moved, scored = self._for_each(lambda family, y: family.split(y), means, y)
         return weighted_sum(slopes, moved) + weighted_sum(gains, scored.sum(-1))
+
+    def slopes_of(self, function: Callable[[Array], Array], y: Array, means: Array) -> Array:
+        return self._family(means).slopes_of(function, y)
 
     def working_terms(self, y: Array, means: Array) -> tuple[Array, Array]:
         """The curvature of the parabola that peaks where the distribution is centred on y.

@@ -64,7 +64,7 @@ def held_out_shrinkage(
     features_per_row = (1 if diagonal else n) * len(clusters) / mass
     guarded = ridge * (1 + 8 * min(features_per_row, 2))
     # Beside the whole ridge, which was chosen to need no help, too small a loan is taken. On USPS,
-    # half of it left posteriors the least overconfident, with variances about 10% too large.
+    # half of it cut overconfidence from 0.13 to 0.09 at 30 rows a class, for 15% more variance.
     loan = 0 if diagonal or len(splits) < 2 else _best_loan(rng, splits, ridge / 2)
     return Shrinkage(ridge * scale**2, (guarded - ridge) * scale**2, loan)
 

@@ -14,6 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from bregmi.core import checks
 
 POSITIVE_VECTOR = constraints.independent(constraints.positive, 1)
+_GAPS = "its components have gaps between their supports"
 
 
 class Refusal(Constraint):
@@ -110,6 +111,12 @@ def joint_support(laws: Sequence[dist.Distribution], n: int) -> Constraint:
     return Refusal("its components have supports of different kinds")
 
 
+def has_density(law: dist.Distribution) -> bool:
+    """Whether the `log_prob` of a prior's numpyro form is a density in all n directions."""
+    support = _innermost(law.support, "base_constraint")
+    return support.reason == _GAPS if isinstance(support, Refusal) else _is_box(support)
+
+
 def _innermost(wrapper: Any, attribute: str) -> Any:
     while hasattr(wrapper, attribute):
         wrapper = getattr(wrapper, attribute)
@@ -132,7 +139,7 @@ def _enclosing_box(laws: Sequence[dist.Distribution], supports: list, n: int) ->
 
     lows, highs = bounds("lower_bound", -np.inf), bounds("upper_bound", np.inf)
     if _has_gaps(checks.concrete(lows), checks.concrete(highs)):
-        return Refusal("its components have gaps between their supports")
+        return Refusal(_GAPS)
     low, high = lows.min(0), highs.max(0)
     has_low = all(hasattr(support, "lower_bound") for support in supports)
     has_high = all(hasattr(support, "upper_bound") for support in supports)
