@@ -1,4 +1,4 @@
-"""AdamW on a design and its decoder, in coordinates that even out the curvature."""
+"""AdamW in compiled loops, several at a time."""
 
 import concurrent.futures
 import os
@@ -14,57 +14,11 @@ from jax import Array
 from tqdm import tqdm
 
 from bregmi.core.numerics import compiled
-from bregmi.core.pytree import Pytree
-from bregmi.learning.table import Table
 
 T = TypeVar("T")
 
 _CHUNK = 500  # steps between looks at Ctrl-C and the progress bar
 _WARM_UP = 20
-_SLOWED_AXES = 64
-# Filters take shorter steps along axes whose variance is over this many times the noise. On
-# Indian Pines, 10 and no slowing at all each lost about half a point.
-_SLOWED_ABOVE = 100
-
-
-class Coordinates(Pytree):
-    """The parameters θ of a design's `rows`, which are Φ itself, or the logits of its filters.
-
-    A step of θ moves the rows by the `shares` of it along the principal `axes`. On the Gaussian
-    channel the rows measure the scores, so the axes are not needed.
-    """
-
-    axes: Any
-    shares: Any
-
-    @classmethod
-    def of(cls, table: Table, ridge: float) -> Self:
-        variances = table.basis.variances
-        if not table.detector.counts_photons:
-            return cls(None, (variances + ridge + table.noise) ** -0.5)
-        noise = _SLOWED_ABOVE * (ridge + table.equivalent_noise)
-        return cls(
-            table.basis.axes[:, :_SLOWED_AXES], (1 + variances[:_SLOWED_AXES] / noise) ** -0.5
-        )
-
-    def rows(self, theta: Any, power: int = 1) -> Any:
-        if self.axes is None:
-            return theta * self.shares**power
-        return theta + (theta @ self.axes * (self.shares**power - 1)) @ self.axes.T
-
-    def parameters(self, rows: np.ndarray) -> np.ndarray:
-        theta = self.rows(rows, -1)
-        # The length of a Gaussian row is free, and the learning rate is set for a length of 1.
-        return theta if self.axes is not None else theta / np.linalg.norm(theta, axis=1)[:, None]
-
-    def phi(self, theta: Array) -> Array:
-        return self.rows(theta) if self.axes is None else transmissions(self.rows(theta))
-
-
-def transmissions(logits: Any) -> Any:
-    """Each feature's light is shared among the filters and a last row, which throws it away."""
-    odds = logits.__array_namespace__().exp(logits - logits.max(0))
-    return (odds / odds.sum(0))[:-1]
 
 
 class Pace(NamedTuple):

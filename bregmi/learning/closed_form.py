@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 
 from bregmi.core.pytree import Pytree
-from bregmi.learning.ascent import Coordinates, Job, Pace
+from bregmi.learning.ascent import Job, Pace, Workers
+from bregmi.learning.design import Design, transmissions
 from bregmi.learning.mixtures import Measured, MixtureDecoder
 from bregmi.learning.pooling import clearly_less, fit_pool, log_answers
 from bregmi.learning.rows import Fold
@@ -22,7 +23,7 @@ from bregmi.learning.table import Table, as_columns
 
 # Of the mean variance along an axis. Spectra with little noise need the least of them.
 _RIDGES = 10.0 ** np.arange(2, -9.1, -0.5)
-_FILTER_STEPS, _FILTER_PACE = 600, Pace(0.5, 0.002)
+_FILTER_STEPS, _FILTER_PACE = 600, Pace(0.3, 0.003)
 _DISCARDED = -4.0  # the starting logit of throwing light away
 
 
@@ -66,7 +67,9 @@ def choose_regularization(table: Table, count: int) -> Regularization:
         return Regularization(fixed or _RIDGES[-1] * level, width, np.zeros(1), fixed or rest)
     noise = table.equivalent_noise
     ridges = level * (_RIDGES if task.ridge is None else np.maximum([task.ridge], _RIDGES[-1]))
-    ridges = ridges[: max((ridges > noise / task.m / 10).sum() + 1, 1)]  # any less is lost in the noise
+    ridges = ridges[
+        : max((ridges > noise / task.m / 10).sum() + 1, 1)
+    ]  # any less is lost in the noise
     trials = []
     # Few rows may not show which of the minor axes matter, and then they are best left out.
     for axes in sorted({width, min(count, width), min(4 * count, width)}, reverse=True):
@@ -108,24 +111,23 @@ def coded_logits(table: Table, directions: np.ndarray, rng: np.random.Generator)
     if m > 1:
         code = np.linalg.qr(np.column_stack([np.ones(m), rng.normal(size=(m, m - 1))]))[0]
         logits = code[:, 1:] @ patterns
-    logits = np.clip(logits, -4, 4) + rng.normal(0, 0.1, logits.shape)
+    logits = np.clip(logits, -4, 4) / 2 + rng.normal(0, 0.1, logits.shape)
     return np.vstack([logits, np.full(logits.shape[1], _DISCARDED if m > 1 else 0)])
 
 
 class _LinearError(Pytree):
     """The rows' covariance is rootᵀ root, and their covariance with the targets rootᵀ targets."""
 
-    coordinates: Coordinates
     root: Array
     targets: Array
-    unexplained: Array
-    mean: Array
-    ridge: Array
+    unexplained: Any
+    mean: Any
+    ridge: Any
     detector: Any
 
     def loss(self, params: dict[str, Array], step: Array) -> Array:
         """The logarithm of the error, as a sum of squares so that float32 keeps a small one."""
-        phi = self.coordinates.phi(params["rows"])
+        phi = transmissions(params["rows"])
         deviations = jnp.sqrt(self.detector.variance(phi @ self.mean) + 1e-6)
         stacked = jnp.vstack([self.root @ phi.T, self.ridge**0.5 * phi.T, jnp.diag(deviations)])
         targets = jnp.pad(self.targets, ((0, len(stacked) - len(self.targets)), (0, 0)))
@@ -135,22 +137,17 @@ class _LinearError(Pytree):
         return jnp.log(((targets - stacked @ decoder) ** 2).sum() + self.unexplained)
 
 
-def filter_job(
-    table: Table, moments: Moments, ridge: float, start: np.ndarray, detector: Any
-) -> Job:
-    """The descent of the linear decoder's error from the logits `start`."""
-    deviations = np.sqrt(moments.variances + 1e-12 * table.basis.level)[:, None]
-    targets = moments.cross / deviations / (moments.total**0.5 or 1.0)
-    coordinates = Coordinates.of(table, ridge)
-    error = _LinearError(
-        coordinates,
-        deviations * (table.basis.axes @ moments.axes).T,
-        targets,
-        max(1 - (targets**2).sum(), 0) + 1e-12,
-        table.basis.origin,
-        ridge,  # type: ignore[arg-type]
-        detector,
-    )
-    return Job(
-        error, {"rows": coordinates.parameters(start)}, {"rows": _FILTER_PACE}, _FILTER_STEPS
-    )
+def descend_filters(
+    table: Table, moments: list[Moments], starts: list[Design], workers: Workers
+) -> list[Design]:
+    """For each fold, the filters of least error under the linear decoder."""
+    jobs = []
+    for each, start in zip(moments, starts, strict=True):
+        deviations = np.sqrt(each.variances + 1e-12 * table.basis.level)[:, None]
+        targets = each.cross / deviations / (each.total**0.5 or 1.0)
+        root = deviations * (table.basis.axes @ each.axes).T
+        rest = max(1 - (targets**2).sum(), 0) + 1e-12
+        error = _LinearError(root, targets, rest, table.basis.origin, start.ridge, start.detector)
+        jobs.append(Job(error, {"rows": start.rows}, {"rows": _FILTER_PACE}, _FILTER_STEPS))
+    ended = zip(starts, workers.descend(jobs), strict=True)
+    return [start._replace(rows=params["rows"].astype(float)) for start, params in ended]

@@ -16,16 +16,23 @@ from jax import Array
 
 from bregmi.core.padding import padded_size
 from bregmi.core.pytree import Pytree, static
-from bregmi.learning.ascent import Coordinates, Job, Pace, on_device
-from bregmi.learning.design import Design
+from bregmi.learning.ascent import Job, Pace, on_device
+from bregmi.learning.design import Design, transmissions
 from bregmi.learning.detector import Detector
 from bregmi.learning.moments import whitener
 from bregmi.learning.network import NetworkDecoder, forward, initial_layers
 from bregmi.learning.rows import Fold
 from bregmi.learning.table import Table
 
-K = dict(lpp=0.4, wp=0.03, lp=0.02, ln=0.02, wd=0.2, wdv=0.1, ls=0.03, mix=0.5, tail=0.3, lnv=0.01)
-_STREAM, _DRAWS = 2**15, 2**13
+# These were set on training rows of USPS, Indian Pines and tecator. Faster filters settle in a poor
+# optimum, and without decay their logits saturate.
+_FILTER_PACE, _GAUSSIAN_PACE = Pace(0.1, 0.03), Pace(0.02, 0.0)
+# Of the network, whose decay is divided by the root of the number of rows.
+_CLASS_PACE, _VALUE_PACE = Pace(0.02, 8.0), Pace(0.01, 16.0)
+# A smaller batch is quicker, but its whitening is noisier, which only few rows of classes bear.
+_BATCH, _FEW_ROWS = 256, 1000
+_TAIL = 0.3  # the spread of the logarithm of the size of the ridge's noise
+_STREAM, _DRAWS = 2**15, 2**13  # rows in one random order, and draws of the noise
 _JITTER = 1e-6  # of each variance, which is more than float32 rounds away
 
 
@@ -34,14 +41,12 @@ class _Bound(Pytree):
 
     x: Array
     targets: Array
-    order: Array
+    order: Any
     normals: Array
-    coordinates: Coordinates
+    shares: Any
     detector: Detector
-    ridge: Array
-    noise: Array
-    mixup: Array
-    smoothing: Array
+    ridge: Any
+    noise: Any
     batch: int = static()
 
     def loss(self, params: dict[str, Any], step: Array) -> Array:
@@ -49,23 +54,20 @@ class _Bound(Pytree):
             places = len(array) - self.batch
             return jax.lax.dynamic_slice_in_dim(array, step % places * stride % places, self.batch)
 
-        rows, phi = window(self.order, self.batch), self.coordinates.phi(params["rows"])
+        rows, phi = window(self.order, self.batch), params["rows"] * self.shares
+        phi = transmissions(phi) if self.detector.counts_photons else phi
         normals = window(self.normals, self.batch + 1)
-        white, *own = jnp.split(normals[:, 2:], (normals.shape[1] - 2) // len(phi), 1)
+        white, *own = jnp.split(normals[:, 1:], (normals.shape[1] - 1) // len(phi), 1)
         # The ways in which new rows differ have a heavier tail than an instrument's noise.
-        size = jnp.sqrt(self.noise + self.ridge * jnp.exp(2 * K["tail"] * normals[:, :1]))
+        size = jnp.sqrt(self.noise + self.ridge * jnp.exp(2 * _TAIL * normals[:, :1]))
         y = self.detector.read_smoothly(self.x[rows] @ phi.T, own)
         y = self.detector.features(y + size * white @ _root(phi @ phi.T).T)
         y -= y.mean(0)
         z = jax.scipy.linalg.solve_triangular(_root(y.T @ y / self.batch), y.T, lower=True).T
         if self.targets.ndim == 2:
             return ((forward(params["layers"], z) - self.targets[rows]) ** 2).sum(1).mean()
-        # Mixup (Zhang et al., 2018) and label smoothing keep the network from learning the rows.
-        share = self.mixup * jnp.minimum(normals[:, 1:2] ** 2 / 4, 0.5)
-        labels = jax.nn.one_hot(self.targets[rows], len(params["layers"]["bias"]), dtype=z.dtype)
-        z, labels = (each + share * (jnp.roll(each, 1, 0) - each) for each in (z, labels))
-        labels = optax.smooth_labels(labels, self.smoothing)
-        return optax.softmax_cross_entropy(forward(params["layers"], z), labels).mean()
+        logits = forward(params["layers"], z)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, self.targets[rows]).mean()
 
 
 def _root(covariance: Array) -> Array:
@@ -95,36 +97,41 @@ class Refinement:
     def job(self, design: Design, fold: Fold, steps: int, number: int, moves: bool) -> Job:
         """The ascent from `design` on the fold's kept rows. Unless it `moves`, Φ is held."""
         table, detector, m = self.table, design.detector, len(design.phi)
-        rng, batch = table.task.rng(3, number), max(128 if len(table.x) < 1000 else 256, 4 * m)
+        rng, batch = (
+            table.task.rng(3, number),
+            max(_BATCH // 2 if table.has_classes and len(table.x) < _FEW_ROWS else _BATCH, 4 * m),
+        )
         length = max(_STREAM, len(self.x))
         order = rng.permuted(np.tile(fold.kept, (-(-length // len(fold.kept)), 1)), axis=1)
         if m not in self.normals:
-            shape = _DRAWS, 2 + m * (3 if detector.counts_photons else 1)
+            shape = _DRAWS, 1 + m * (3 if detector.counts_photons else 1)
             self.normals[m] = on_device(table.task.rng(4).standard_normal(shape, np.float32))
-        coordinates = Coordinates.of(table, design.ridge)
-        theta = np.pad(coordinates.parameters(design.rows), ((0, 0), (0, self.spare)))
-        coordinates = coordinates.replace(shares=np.pad(coordinates.shares, (0, self.spare)))
+        shares = self._shares(design.ridge)
+        theta = design.rows / shares
+        if not detector.counts_photons:
+            # The length of a row is free, and the learning rate is set for a length of 1.
+            theta /= np.linalg.norm(theta, axis=1, keepdims=True)
+        theta = np.pad(theta, ((0, 0), (0, self.spare)))
         bound = _Bound(
             self.x,
             self.targets,
             order.ravel()[:length],
             self.normals[m],
-            coordinates,
+            np.pad(shares, (0, self.spare)),
             detector,
-            design.ridge,  # type: ignore[arg-type]
-            table.noise,  # type: ignore[arg-type]
-            K["mix"],
-            K["ls"],
+            design.ridge,
+            table.noise,
             batch,
         )
         if design.network is None:
             layers = initial_layers(rng, m + detector.reads_shape, self.outputs)
         else:
             layers = design.network.layers
-        pace = Pace(K["lpp"], K["wp"]) if detector.counts_photons else Pace(K["lp"], 0.0)
+        pace = _FILTER_PACE if detector.counts_photons else _GAUSSIAN_PACE
+        rate, decay = _CLASS_PACE if table.has_classes else _VALUE_PACE
         paces = {
             "rows": pace if moves else Pace(0.0, 0.0),
-            "layers": Pace(K["ln"], K["wd"]) if table.has_classes else Pace(K["lnv"], K["wdv"]),
+            "layers": Pace(rate, decay / max(table.task.X.shape[0], 250) ** 0.5),
         }
         return Job(bound, {"rows": theta, "layers": layers}, paces, steps)
 
@@ -133,13 +140,19 @@ class Refinement:
         table, rng = self.table, self.table.task.rng(5)
         if moves:
             theta = np.float64(params["rows"])[:, : self.width]
-            design = design._replace(rows=Coordinates.of(table, design.ridge).rows(theta))
+            design = design._replace(rows=theta * self._shares(design.ridge))
         phi = design.phi
         signal = (table.x @ phi.T)[np.resize(fold.kept, np.clip(len(fold.kept), 4096, 2**14))]
-        size = np.sqrt(table.noise + design.ridge * np.exp(2 * K["tail"] ** 2))
+        size = np.sqrt(table.noise + design.ridge * np.exp(2 * _TAIL**2))
         white = rng.normal(0, size, signal.shape) @ np.linalg.qr(phi.T, "r")
         y = design.detector.features(design.detector.read(rng, signal) + white)
         covariance = np.atleast_2d(np.cov(y.T))
         covariance += np.diag(_JITTER * len(covariance) ** 0.5 * np.diag(covariance) + 1e-20)
         network = NetworkDecoder(params["layers"], y.mean(0), whitener(covariance), self.unit)
         return design._replace(network=network)
+
+    def _shares(self, ridge: float) -> np.ndarray:
+        """Of a step that each column of the rows takes. Gaussian ones move in whitened scores."""
+        if self.table.detector.counts_photons:
+            return np.ones(self.width)
+        return (self.table.basis.variances + ridge + self.table.noise) ** -0.5

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bregmi.learning.ascent import Coordinates, Workers
-from bregmi.learning.closed_form import Moments, Regularization, coded_logits, filter_job
+from bregmi.learning.ascent import Workers
+from bregmi.learning.closed_form import Moments, Regularization, coded_logits, descend_filters
 from bregmi.learning.decoder import Verdict, judge
 from bregmi.learning.design import Design
 from bregmi.learning.pooling import clearly_less
@@ -20,9 +20,12 @@ from bregmi.learning.table import Table
 # Past `_WIDE` measurements, a design of `_CORE` is tried too, as a network that reads many
 # overfits sooner. On 2,000 rows of Indian Pines it gains two points at m = 48.
 _CORE, _WIDE = 12, 16
-_RATIO = 6.0  # between the ridges that are tried
-_SCREENED_FOLDS = 3
-S = dict(top=2.0, maxs=4000, mins=600, minv=2000, div=6, mscr=300, soft=1.5)
+_SCREENED_RIDGES, _SCREENED_FOLDS = 4, 3
+_EVIDENCE = 0.5  # standard errors by which a richer trial must win
+# The last ascent takes so many steps for each row, within limits. Filters in dim light gain until
+# the most, and values need more than classes before their error is small.
+_STEPS_PER_ROW, _LEAST_CLASS_STEPS, _LEAST_VALUE_STEPS, _MOST_STEPS = 1.5, 600, 1500, 6000
+_SCREENING_SHARE, _LEAST_SCREENING_STEPS = 8, 300  # an eighth of the last ascent
 
 
 class Trial(NamedTuple):
@@ -35,127 +38,114 @@ class Trial(NamedTuple):
     def loss(self) -> float:
         return float(self.verdict.losses.mean())
 
+    def beats(self, other: "Trial") -> bool:
+        return clearly_less(self.verdict.losses, other.verdict.losses, _EVIDENCE)
+
 
 class Search:
     def __init__(self, table: Table, regularization: Regularization, workers: Workers) -> None:
         self.table, self.regularization, self.workers = table, regularization, workers
         self.folds = [*table.folds, table.whole]
-        rows = table.task.X.shape[0]
+        least = _LEAST_CLASS_STEPS if table.has_classes else _LEAST_VALUE_STEPS
         self.steps = table.task.steps or int(
-            np.clip(rows, S["mins"] if table.has_classes else S["minv"], S["maxs"])
+            np.clip(_STEPS_PER_ROW * len(table.x), least, _MOST_STEPS)
         )
 
-    @functools.cached_property
-    def refinement(self) -> Refinement:
-        return Refinement(self.table)
-
     def best(self, baseline: np.ndarray) -> Trial:
-        """The simplest trial that no other clearly beats. `baseline` has the rows of PCA."""
-        m = self.table.task.m
-        starts = self.closed_form(m)
-        plain = [self.judged(starts)]
-        if self.table.detector.counts_photons:
-            plain.append(self.judged([starts[0]._replace(rows=baseline)] * len(starts)))
-        simple, refined = min(plain, key=lambda trial: trial.loss), self.refined(starts)
-        is_better = clearly_less(refined.verdict.losses, simple.verdict.losses, 0.5)
-        global LOG; LOG=f'ridge {self.regularization.ridge/self.table.basis.level:.1e} top {self.regularization.largest/self.table.basis.level:.1e} used {refined.designs[0].ridge/self.table.basis.level:.1e} k {len(refined.designs[0].phi)} common {np.ptp(self.table.basis.scale)==0} {simple.loss:.3f} {refined.loss:.3f} {is_better}' # DEBUG
-        return refined if is_better else simple
+        """The closed form, or the `baseline` rows of PCA, unless a refinement beats both."""
+        table, ridge = self.table, self.regularization.ridge
+        designs = self._starts(table.task.m, ridge, 0)
+        plain = [designs]  # on the Gaussian channel, PCA was among the regularisations
+        if table.detector.counts_photons:
+            plain = [
+                descend_filters(table, self._moments, designs, self.workers),
+                self._given(baseline),
+            ]
+        simple = min(self.workers.map(self._judged, plain), key=lambda trial: trial.loss)
+        refined = self._refined()
+        return refined if refined.beats(simple) else simple
 
     def decoded(self, rows: np.ndarray) -> Trial:
         """The given `rows`, with a network."""
-        design = Design(
-            rows, self.regularization.ridge, self.table.detector.summed(np.ones(self.table.task.m))
-        )
-        [designs] = self._ascend([[design] * len(self.folds)], self.steps, moves=False)
-        return self.judged(designs)
+        return self._judged(self._ascend([self._given(rows)], self.steps, moves=False)[0])
 
-    def closed_form(self, count: int) -> list[Design]:
-        """With `count` distinct rows; filters are repeated to fill the detectors."""
-        table, (ridge, axes, *_) = self.table, self.regularization
-        detector = table.detector.summed(np.bincount(np.arange(table.task.m) % count))
-        if not detector.counts_photons:
-            moments = self.workers.map(lambda fold: Moments(table, fold, axes), self.folds)
-            return [
-                Design(each.directions(ridge + table.noise, count), ridge, detector)
-                for each in moments
-            ]
-        jobs = []
-        for moments in self.workers.map(lambda fold: Moments(table, fold), self.folds):
-            directions = moments.directions(ridge + table.equivalent_noise, count)
-            jobs.append(
-                filter_job(
-                    table,
-                    moments,
-                    ridge,
-                    coded_logits(table, directions, table.task.rng(8)),
-                    detector,
-                )
-            )
-        rows = Coordinates.of(table, ridge).rows
-        return [
-            Design(rows(np.float64(p["rows"])), ridge, detector) for p in self.workers.descend(jobs)
-        ]
-
-    def refined(self, starts: list[Design]) -> Trial:
+    def _refined(self) -> Trial:
         """Short ascents choose the ridge and the number of rows, and the best of them goes on."""
-        table, task = self.table, self.table.task
-        folds, short = (
-            min(len(table.folds), _SCREENED_FOLDS),
-            min(max(self.steps // S["div"], S["mscr"]), self.steps),
-        )
-
-        def screen(starts: list[Design], ridges: list[float]) -> list[Trial]:
-            begun = [[self._start(each, ridge) for each in starts[:folds]] for ridge in ridges]
-            ended = self._ascend(begun, short)
-            verdicts = self.workers.map(
-                lambda each: judge(table, each, table.targets, False), ended
-            )
-            return list(map(Trial, ended, verdicts))
-
-        def best_of(trials: list[Trial]) -> Trial:
-            # Short ascents overfit less than the long one will, so a tie goes to the first.
-            least = min(trials, key=lambda trial: trial.loss).verdict.losses
-            return next(t for t in trials if not clearly_less(least, t.verdict.losses, 0.5))
-
-        wide, is_wide = starts, task.m > _WIDE and task.targets is not None
-        starts = self.closed_form(_CORE) if is_wide else starts
-        top = self.regularization.largest
-        ridges = [top] if task.ridge is not None else [S["top"] * top, S["top"] * top / _RATIO]
-        trials = screen(starts, ridges)
-        lowest = max(table.equivalent_noise / task.m / 10, 1e-9 * table.basis.level)
-        while (
-            task.ridge is None
-            and ridges[-1] > lowest
-            and any(best_of(trials) is t for t in trials[-1:])
-        ):
-            ridges = [ridges[-1] / _RATIO, ridges[-1] / _RATIO**2]
-            trials += screen(starts, ridges)
-        best = best_of(trials)
+        task = self.table.task
+        count = _CORE if task.m > _WIDE and task.targets is not None else task.m
+        trials = self._screen_ridges(count)
+        least = min(trials, key=lambda trial: trial.loss)
+        # Short ascents overfit less than the long one will, so a tie goes to the larger ridge.
+        number, best = next(pair for pair in enumerate(trials) if not least.beats(pair[1]))
         ridge = best.designs[0].ridge
-        if is_wide and (other := best_of([best, *screen(wide, [ridge])])) is not best:
-            best, starts = other, wide
-        begun = best.designs + [self._start(each, ridge) for each in starts[folds:-1]]
+        if count < task.m and (wide := self._screen(task.m, [ridge])[0]).beats(best):
+            best, count = wide, task.m
+        begun = best.designs + self._starts(count, ridge, number)[len(best.designs) : -1]
         # The final design goes on from the first fold's, so that it ends in the same optimum.
-        return self.judged(self._ascend([[*begun, begun[0]]], self.steps)[0])
+        return self._judged(self._ascend([[*begun, begun[0]]], self.steps)[0])
 
-    def judged(self, designs: list[Design]) -> Trial:
-        return Trial(designs, judge(self.table, designs, self.table.targets))
+    def _screen_ridges(self, count: int) -> list[Trial]:
+        """From above the largest ridge that suits the linear decoder, to below its best."""
+        task, (linear, _, _, largest) = self.table.task, self.regularization
+        if task.ridge is not None:
+            return self._screen(count, [largest])
+        if task.targets is None:
+            return self._screen(count, [2 * largest, largest / 10])
+        lowest = max(min(linear, largest) / 10, largest / 1e4)
+        trials = self._screen(count, list(np.geomspace(2 * largest, lowest, _SCREENED_RIDGES)))
+        # A problem that no line can solve tells the linear decoder nothing about its ridge.
+        while lowest > 1e-6 * largest and all(map(trials[-1].beats, trials[:-1])):
+            lowest /= 25
+            trials += self._screen(count, [5 * lowest, lowest])
+        return trials
 
-    def _start(self, design: Design, ridge: float) -> Design:
-        """Filters are softened, as a logit far from zero has next to no gradient."""
-        rows = design.rows
-        if design.detector.counts_photons:
-            rows = rows * min(S["soft"] / rows[:-1].std(), 1)
-            rows[-1] = np.minimum(rows[-1], rows[:-1].max(0) - 2)
-        return design._replace(rows=rows, ridge=ridge)
+    def _screen(self, count: int, ridges: list[float]) -> list[Trial]:
+        """Each ridge also has a start of its own, so the best is the best of several optima."""
+        table, steps = (
+            self.table,
+            min(max(self.steps // _SCREENING_SHARE, _LEAST_SCREENING_STEPS), self.steps),
+        )
+        folds = min(len(table.folds), _SCREENED_FOLDS)
+        starts = [self._starts(count, ridge, number)[:folds] for number, ridge in enumerate(ridges)]
+        ended = self._ascend(starts, steps)
+        return self.workers.map(lambda designs: self._judged(designs, thorough=False), ended)
+
+    def _starts(self, count: int, ridge: float, number: int) -> list[Design]:
+        """The linear design of `count` distinct rows; filters are repeated to fill the detectors."""
+        table, designs = self.table, []
+        detector = table.detector.summed(np.bincount(np.arange(table.task.m) % count))
+        for moments in self._moments:
+            rows = moments.directions(
+                max(ridge, self.regularization.ridge) + table.equivalent_noise, count
+            )
+            if detector.counts_photons:
+                rows = coded_logits(table, rows, table.task.rng(8, number))
+            designs.append(Design(rows, ridge, detector))
+        return designs
+
+    def _given(self, rows: np.ndarray) -> list[Design]:
+        detector = self.table.detector.summed(np.ones(self.table.task.m, int))
+        return [Design(rows, self.regularization.ridge, detector)] * len(self.folds)
+
+    def _judged(self, designs: list[Design], thorough: bool = True) -> Trial:
+        return Trial(designs, judge(self.table, designs, self.table.targets, thorough))
 
     def _ascend(
         self, trials: list[list[Design]], steps: int, moves: bool = True
     ) -> list[list[Design]]:
         pairs = [pair for designs in trials for pair in zip(designs, self.folds, strict=False)]
         jobs = [
-            self.refinement.job(*pair, steps, number, moves) for number, pair in enumerate(pairs)
+            self._refinement.job(*pair, steps, number, moves) for number, pair in enumerate(pairs)
         ]
         ended = zip(pairs, self.workers.descend(jobs), strict=True)
-        results = iter([self.refinement.result(*pair, params, moves) for pair, params in ended])
+        results = iter([self._refinement.result(*pair, params, moves) for pair, params in ended])
         return [[next(results) for _ in designs] for designs in trials]
+
+    @functools.cached_property
+    def _refinement(self) -> Refinement:
+        return Refinement(self.table)
+
+    @functools.cached_property
+    def _moments(self) -> list[Moments]:
+        axes = None if self.table.detector.counts_photons else self.regularization.axes
+        return self.workers.map(lambda fold: Moments(self.table, fold, axes), self.folds)

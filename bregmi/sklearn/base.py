@@ -30,6 +30,7 @@ class DesignedSensor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     """A few linear measurements, designed from a table. See `InformationProjection`."""
 
     _saved_as: ClassVar[str]
+    _columns: np.ndarray | None
     # With scikit-learn's metadata routing, a pipeline passes `nuisance` on without being asked.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"nuisance": True}
 

@@ -21,7 +21,6 @@ from sklearn.utils.validation import (
     check_is_fitted,
     check_non_negative,
     column_or_1d,
-    validate_data,
 )
 from threadpoolctl import threadpool_limits
 
@@ -30,6 +29,7 @@ from bregmi.core.checks import as_count
 from bregmi.optimize.groups import WordModel, design_groups
 from bregmi.sklearn.group_classifier import GroupClassifier
 from bregmi.sklearn.held_out import information_bound, stratified_split
+from bregmi.sklearn.inputs import group_numbers, validate_rows
 from bregmi.sklearn.word_model import class_directions, fit_word_model
 
 __all__ = ["KeywordGroups"]
@@ -37,7 +37,6 @@ __all__ = ["KeywordGroups"]
 MAX_GROUPS = MAX_CLASSES = 2048
 # Of groups × words and of classes × words, the only dense arrays that grow with the vocabulary.
 MAX_ENTRIES = 2**27
-_COUNTS = {"accept_sparse": "csr", "dtype": np.float64}
 _SAVED_AS_THEY_ARE = ("classes", "word_scores", "information", "information_stderr", "n_iter")
 
 
@@ -69,6 +68,8 @@ class KeywordGroups(
     # With scikit-learn's metadata routing, a pipeline passes `groups` on without being asked.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
+    _columns: np.ndarray | None
+
     def __init__(
         self,
         n_components: int = 20,
@@ -93,7 +94,7 @@ class KeywordGroups(
                 held out together or not at all.
         """
         count, steps = self._checked_options()
-        X, y = validate_data(self, X, y, **_COUNTS)
+        X, y = validate_rows(self, X, y)
         X = _as_counts(X)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
@@ -182,6 +183,7 @@ class KeywordGroups(
             "components": self.components_.astype(bool),
             "classifier": vars(self._classifier),
             "features": getattr(self, "feature_names_in_", None),
+            "columns": self._columns,
         }
         fitted = {name: getattr(self, f"{name}_") for name in _SAVED_AS_THEY_ARE}
         storage.save(path, content | fitted, overwrite)
@@ -200,6 +202,7 @@ class KeywordGroups(
             estimator.components_ = content["components"].astype(float)
             estimator.n_features_in_ = estimator.components_.shape[1]
             estimator._classifier = GroupClassifier.restored(content["classifier"])
+            estimator._columns = content["columns"]
             if content["features"] is not None:
                 estimator.feature_names_in_ = content["features"]
             estimator._check_shapes()
@@ -267,7 +270,7 @@ class KeywordGroups(
 
     def _sums(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return _as_counts(validate_data(self, X, reset=False, **_COUNTS)) @ self.components_.T
+        return _as_counts(validate_rows(self, X, reset=False)) @ self.components_.T
 
 
 def _as_counts(X: Any) -> sparse.csr_array:
@@ -285,11 +288,9 @@ def _held_out(
     """A mask of the rows to keep from the design. Every class has some rows outside it."""
     if groups is None:
         return stratified_split(rng, labels, lambda size: int(fraction * size))
-    groups = check_array(groups, ensure_2d=False, dtype=None, input_name="groups")
-    if groups.shape != labels.shape:
-        raise ValueError(f"groups must have shape {labels.shape}, not {groups.shape}")
-    names, group = np.unique(groups, return_inverse=True)
-    held = rng.permutation(len(names)) < math.ceil(fraction * len(names))
+    group = group_numbers(groups, len(labels))
+    count = group.max() + 1
+    held = rng.permutation(count) < math.ceil(fraction * count)
     for label in np.setdiff1d(labels, labels[~held[group]]):
         held[group[np.argmax(labels == label)]] = False
     return held[group]

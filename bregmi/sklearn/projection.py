@@ -39,7 +39,7 @@ class InformationProjection(ClassifierMixin, DesignedSensor):
         regularization: a variance added to each feature, as a share of the data's own. "auto"
             chooses it on held-out training rows.
         method: "information", or "pca" or "random" for those baselines with the same decoder.
-        steps: of the last and longest ascent; by default from 600 to 4,000, by the number of rows.
+        steps: of the last and longest ascent; by default from 600 to 6,000, by the number of rows.
 
     Attributes:
         components_: Φ, (m, n).
