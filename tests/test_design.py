@@ -311,7 +311,7 @@ ROUND = bm.PoissonChannel([[1, 0.2]], 0.1)
 CALLERS = {
     "propose": lambda: bm.Experiment(ROUND, ATOMS).propose(KEY),
     "binary": lambda: bm.design_binary(KEY, ROUND, ATOMS),
-    "fit": lambda: InformationProjection(1, channel="poisson").fit(np.eye(2)[[0, 1] * 4]),
+    "fit": lambda: InformationProjection(1).fit(np.eye(2)[[0, 1] * 4], nuisance=np.eye(2)),
 }
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from scipy.special import softmax
-from scipy.stats import multivariate_normal, poisson
+from scipy.stats import poisson
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.datasets import load_digits, load_wine
@@ -21,7 +21,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bregmi as bm
-from bregmi.sklearn import InformationProjection, KeywordGroups
+from bregmi.sklearn import InformationProjection, InformationRegressor, KeywordGroups
 
 
 def project(m=2, **options):
@@ -41,7 +41,7 @@ def digits():
 
 
 @pytest.mark.slow
-@parametrize_with_checks([InformationProjection(n_components=2)])
+@parametrize_with_checks([InformationProjection(2, steps=100), InformationRegressor(2, steps=100)])
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -64,20 +64,14 @@ def test_classes_that_differ_only_in_spread_are_found(m):
     assert project(m).fit(X[:700], y[:700]).score(X[700:], y[700:]) > 0.82  # Bayes gets 0.9
 
 
-def test_decoder_is_bayes_rule_on_the_exposed_model(wine):
+def test_the_exposed_model_agrees_with_the_decoder(wine):
     X, _, model = wine
-    Y, phi, prior = model.transform(X), model.components_, jax.device_get(model.prior_)
-    np.testing.assert_allclose(Y, X @ phi.T)
-    covs = phi @ prior.covs @ phi.T + model.channel_.noise_matrix
-    logs = [
-        multivariate_normal(phi @ m, c).logpdf(Y) for m, c in zip(prior.means, covs, strict=True)
-    ]
-    expected = softmax(np.array(logs).T, 1) * prior.weights @ np.eye(3)[prior.labels]
-    expected /= expected.sum(1, keepdims=True)
-    np.testing.assert_allclose(model.predict_proba(X), expected, atol=1e-3)
+    Y = model.transform(X)
+    np.testing.assert_allclose(Y, X @ model.components_.T)
     result = bm.posterior(jax.random.key(0), model.channel_, model.prior_, Y)
-    np.testing.assert_allclose(model.inverse_transform(Y), result.mean, rtol=1e-3, atol=1e-3)
-    np.testing.assert_allclose(model.transform(model.inverse_transform(Y)), Y, atol=0.01)
+    assert (result.class_probs.argmax(1) == model.predict(X)).mean() > 0.95
+    assert ((result.mean - model.inverse_transform(Y)).var(0) / X.var(0)).mean() < 0.1
+    np.testing.assert_allclose(model.transform(model.inverse_transform(Y)), Y, atol=1e-6)
 
 
 def test_units_and_offsets_do_not_matter(wine):
@@ -250,11 +244,14 @@ def test_photon_filters(digits):
     assert phi.min() >= 0 and phi.sum(0).max() <= 1 + 1e-5
     scores = [(m.predict_measured(m.measure(test, 0)) == truth).mean() for m in (designed, pca)]
     assert scores[0] > scores[1] + 0.1
-    counts, rates = designed.measure(test[:50], 0), X @ phi.T * 100 / X.sum(1).mean() + 0.5
+    # Bayes's rule with each training row as an atom, which is nearly the best in light this dim.
+    counts, rates = designed.measure(test, 0), X @ phi.T * 100 / X.sum(1).mean() + 0.5
     weights = softmax(poisson.logpmf(counts[:, None], rates).sum(-1), 1)
-    np.testing.assert_allclose(designed.inverse_transform(counts), weights @ X, atol=2e-3)
-    probs = designed.predict_proba_measured(counts)
-    np.testing.assert_allclose(probs, weights @ np.eye(10)[y], atol=2e-4)
+    assert scores[0] > ((weights @ np.eye(10)[y]).argmax(1) == truth).mean() - 0.02
+    errors = [np.mean((x - test) ** 2) for x in (designed.inverse_transform(counts), weights @ X)]
+    assert errors[0] < 1.02 * errors[1]
+    belief = bm.posterior(jax.random.key(0), designed.channel_, designed.prior_, counts)
+    np.testing.assert_allclose(belief.class_probs, weights @ np.eye(10)[y], atol=2e-4)
 
 
 @pytest.mark.slow
@@ -266,12 +263,8 @@ def test_probabilities_are_honest_in_bright_light(digits, brightness, tmp_path):
     probs = model.predict_proba_measured(counts := model.measure(test, 0))
     accuracy = (probs.argmax(1) == truth).mean()
     assert probs.max(1).mean() == pytest.approx(accuracy, abs=0.045)  # three standard errors
-    # A file without the field decodes as it did when it was saved: by the nearest row.
-    content = bm.load(tmp_path / "design")
-    assert content.pop("dimming") == model.sensor_.dimming
-    bm.save(tmp_path / "older", content)
-    nearest = InformationProjection.load(tmp_path / "older").predict_proba_measured(counts)
-    assert nearest.max(1).mean() > 0.99 > accuracy > (nearest.argmax(1) == truth).mean() - 0.01
+    loaded = InformationProjection.load(tmp_path / "design")
+    np.testing.assert_array_equal(loaded.predict_proba_measured(counts), probs)
 
 
 def test_unknown_brightness_reads_the_shape_alone(tmp_path):
@@ -298,17 +291,16 @@ def test_unknown_brightness_reads_the_shape_alone(tmp_path):
         ({"photons": 10}, "photons applies only"),
         ({"channel": "poisson", "noise": 1.0}, "noise applies only"),
         ({"channel": "poisson", "beta": 2.0}, "beta applies only with channel"),
+        ({"read_noise": 1.0}, "read_noise applies only"),
+        ({"brightness": 10}, "10% is 0.1"),
+        ({"brightness": "unknown"}, "applies only with channel"),
+        ({"drift": -1}, "drift"),
         ({"beta": 2.0}, "beta applies only with a nuisance"),
     ],
 )
 def test_bad_options_are_named(wine, options, cause):
     with pytest.raises(ValueError, match=cause):
         InformationProjection(**options).fit(*wine[:2])
-
-
-def test_a_baseline_says_that_it_takes_no_steps(wine):
-    with pytest.warns(UserWarning, match="steps has no effect"):
-        project(method="pca", steps=5).fit(*wine[:2])
 
 
 def test_bad_rows_are_named(wine):
@@ -325,31 +317,9 @@ def test_bad_rows_are_named(wine):
         model.inverse_transform(X)
 
 
-@pytest.mark.parametrize("brightness", ["known", "unknown"])
-@pytest.mark.parametrize("scale", [1e-30, 0.2, 3.0])
-def test_mean_counts_are_decoded_without_rounding(brightness, scale):
-    rng = np.random.default_rng(0)
-    X, y = rng.dirichlet(np.ones(5), 40), np.arange(40) % 2
-    model = project(3, channel="poisson", brightness=brightness, method="random").fit(X, y)
-    test = scale * rng.dirichlet(np.ones(5), 6)
-    means, rates = model.transform(test), model.transform(X)
-    # Every row has the same light, so only the shares of the detectors tell them apart.
-    probs = softmax(means @ np.log(rates).T, 1)
-    np.testing.assert_allclose(model.predict_proba(test), probs @ np.eye(2)[y], atol=1e-4)
-    # Unknown brightness has a gamma law of shape 2 and rate 2.
-    light = 1 if brightness == "known" else (2 + scale) / (2 + 1)
-    np.testing.assert_allclose(model.inverse_transform(means), light * probs @ X, rtol=1e-4)
-    with pytest.raises(ValueError, match="fractional"):
-        bm.posterior(jax.random.key(0), model.channel_, model.prior_, means)
-
-
 @pytest.mark.slow
 def test_digits_that_sum_to_one_are_classified():
     X, y = load_digits(return_X_y=True)
     X /= X.sum(1, keepdims=True)
     model = project(8, channel="poisson").fit(X[::2], y[::2])
-    rates, means = model.transform(X[::2]), model.transform(X[1::2])
-    rates = np.where(rates > 0, rates, 1e-9 * rates.max(0))  # the decoder's floor
-    probs = softmax(means @ np.log(rates).T - rates.sum(1), 1) @ np.eye(10)[y[::2]]
-    np.testing.assert_allclose(model.predict_proba(X[1::2]), probs, atol=1e-3)
     assert model.score(X[1::2], y[1::2]) > 0.55

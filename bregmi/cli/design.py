@@ -58,8 +58,6 @@ def _check_table(table: Table, options: argparse.Namespace) -> None:
         raise ValueError(f"-m must be from 1 to the {n} features, not {options.m}")
     if options.shape and (min(options.shape) < 1 or math.prod(options.shape) != n):
         raise ValueError(f"--shape must give {n} pixels, one for each feature")
-    if options.channel == "poisson" and table.X.min() < 0:
-        raise ValueError(f"--channel poisson needs intensities, but {options.data} has negatives")
     if table.labels is not None:
         count = len(np.unique(table.labels))
         if count < 2 or 2 * count > rows:

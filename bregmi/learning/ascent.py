@@ -48,7 +48,7 @@ def _optimizer(paces: dict[str, Pace], steps: Any) -> optax.GradientTransformati
 
 
 @compiled()
-def _advance(job: Job, state: Any, first: Array, last: Array) -> tuple[Any, Any]:
+def _advance(job: Job, state: Any, first: Any, last: Any) -> tuple[Any, Any]:
     optimizer = _optimizer(job.paces, job.steps)
 
     def step(number: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -61,7 +61,7 @@ def _advance(job: Job, state: Any, first: Array, last: Array) -> tuple[Any, Any]
     return jax.lax.fori_loop(first, last, step, (job.params, state))
 
 
-def on_device(tree: T) -> T:
+def on_device(tree: Any) -> Any:
     """In float32, whatever JAX's setting, and on the caller's default device in any thread."""
 
     def single(leaf: Any) -> Any:

@@ -2,8 +2,8 @@
 
 For targets t, the best linear decoder of y = Φx + noise has the error tr(C_tt − C_ty C_yy⁻¹ C_yt).
 On the Gaussian channel its least is at the leading singular vectors of (C_xx + ρ)^(−½) C_xt, which
-is ridge regression for values, regularised LDA for classes, and PCA for the rows themselves. Filters
-descend the same error, with the shot noise diag(Φμ + λ) in C_yy.
+is ridge regression for values, regularised LDA for classes, and PCA for the rows themselves.
+Filters descend the same error, with the shot noise diag(Φμ + λ) in C_yy.
 """
 
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ _DISCARDED = -4.0  # the starting logit of throwing light away
 
 
 class Regularization(NamedTuple):
-    """The best `ridge` on the first `axes`; its held-out `losses`; and the `largest` ridge as good."""
+    """The best `ridge` and number of `axes`, their `losses`, and the `largest` ridge as good."""
 
     ridge: float
     axes: int

@@ -97,7 +97,7 @@ def clusters_of(
 def fit_decoder(
     table: Table, design: Design, fold: Fold, targets: np.ndarray, thorough: bool = True
 ) -> Decoder:
-    """On the fold's kept rows, and without weights. Unless `thorough`, its one mixture is linear."""
+    """On the fold's kept rows, with no weights. Unless `thorough`, its one mixture is linear."""
     targets, m = targets[fold.kept], len(design.phi)
     has_classes = targets.ndim == 1
     plain = targets if has_classes else np.zeros(len(targets), int)

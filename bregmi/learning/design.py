@@ -11,7 +11,7 @@ from bregmi.learning.network import NetworkDecoder
 class Design(NamedTuple):
     """Its rows, the ridge that they were found with, and any network.
 
-    `rows` are the logits of filters, or on the Gaussian channel Φ itself, which measures the scores.
+    `rows` are the logits of filters, or on the Gaussian channel a Φ that measures the scores.
     """
 
     rows: np.ndarray

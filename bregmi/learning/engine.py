@@ -1,5 +1,7 @@
 """The steps of a fit, in order. docs/sklearn.md describes them."""
 
+import warnings
+
 import numpy as np
 import scipy.linalg
 from scipy import sparse
@@ -34,7 +36,9 @@ def learn(task: Task) -> FittedProjection:
         centre, unit = task.targets.mean(0), task.targets.std(0)
         task = task._replace(targets=(task.targets - centre) / np.where(unit > 0, unit, 1))
     # The products are small, and idle BLAS threads would spin on the cores that JAX needs.
-    with threadpool_limits(1, "blas"), Workers() as workers:
+    with threadpool_limits(1, "blas"), warnings.catch_warnings(), Workers() as workers:
+        # Here, as filters of warnings cannot safely be changed from the workers' threads.
+        warnings.filterwarnings("ignore", "One of the clusters is empty")
         search = _best_units(task, workers)
         if task.method != "information":
             trial = search.decoded(baseline_rows(search.table, task.method))
@@ -67,7 +71,7 @@ def _in_photons(task: Task) -> tuple[Task, float]:
 
 
 def _best_units(task: Task, workers: Workers) -> Search:
-    """Features keep units of their own, unless a common one is clearly better for a linear decoder."""
+    """Features keep their own units, unless a common one is clearly better for a linear design."""
     seen, folds = varied(task), split(task)
     needed = random_directions(task) if task.method == "random" else None
 

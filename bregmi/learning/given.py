@@ -43,7 +43,7 @@ def baseline_rows(table: Table, method: str) -> np.ndarray:
 
 
 def private_rows(table: Table) -> np.ndarray:
-    """Orthonormal rows that ascend I(target; Y) − β I(N;Y) on fitted mixtures (Coutts et al., eq 13).
+    """Orthonormal rows that ascend I(T;Y) − β I(N;Y) on fitted mixtures (Coutts et al., eq 13).
 
     The variational bound cannot serve here, as a leak needs a bound from above.
     """

@@ -37,7 +37,7 @@ class Measured(NamedTuple):
 
 
 class MixtureDecoder(NamedTuple):
-    """For each component: log weight less log det, mean, whitener, target, and the target's slope."""
+    """For each component: log weight less log det, mean, whitener, target, and its slope."""
 
     offsets: np.ndarray
     means: np.ndarray

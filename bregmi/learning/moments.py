@@ -1,6 +1,5 @@
 """Means, axes and clusters of training rows, on the host."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -51,9 +50,7 @@ def find_clusters(
         if (count := min(most, int(size) // least)) > 1:
             members = y[classes == label]
             starts = members[rng.choice(size, count, replace=False)]
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # a cluster may end up empty
-                found = scipy.cluster.vq.kmeans2(members, starts, 6, check_finite=False)[1]
+            found = scipy.cluster.vq.kmeans2(members, starts, 6, check_finite=False)[1]
             clusters[classes == label] += found
     return np.unique(clusters, return_inverse=True)[1]
 

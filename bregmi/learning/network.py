@@ -27,7 +27,7 @@ def initial_layers(rng: np.random.Generator, inputs: int, outputs: int) -> dict[
     return {name: np.float32(array) for name, array in layers.items()}  # type: ignore[misc]
 
 
-def forward(layers: dict[str, Any], z: Array) -> Array:
+def forward(layers: dict[str, Any], z: Any) -> Array:
     hidden = jax.nn.relu(z @ layers["first"] + layers["first_bias"])
     hidden = jax.nn.relu(hidden @ layers["second"] + layers["second_bias"])
     return hidden @ layers["output"] + z @ layers["linear"] + layers["bias"]

@@ -77,7 +77,7 @@ def as_plain(part: Any) -> Any:
     """With each record as a tuple of its name and its fields, which `bregmi.save` can hold."""
     for name, cls in _SAVED.items():
         if type(part) is cls:
-            fields = part._asdict() if isinstance(part, tuple) else vars(part)
+            fields = vars(part) if cls is Detector else part._asdict()
             return name, {key: as_plain(value) for key, value in fields.items()}
     return list(map(as_plain, part)) if isinstance(part, list) else part
 

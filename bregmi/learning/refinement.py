@@ -139,7 +139,7 @@ class Refinement:
         """`design` after its `job`. The batches' whitening gives way to that of all the rows."""
         table, rng = self.table, self.table.task.rng(5)
         if moves:
-            theta = np.float64(params["rows"])[:, : self.width]
+            theta = params["rows"].astype(float)[:, : self.width]
             design = design._replace(rows=theta * self._shares(design.ridge))
         phi = design.phi
         signal = (table.x @ phi.T)[np.resize(fold.kept, np.clip(len(fold.kept), 4096, 2**14))]

@@ -26,7 +26,7 @@ class Fold(NamedTuple):
 
 
 def chosen_rows(task: Task) -> Task:
-    """The task without its outliers, in an order whose every start holds the classes in proportion."""
+    """Without outliers, in an order whose every start holds the classes in proportion."""
     rows = task.rng(0).permutation(typical_rows(task.X, task.classes))
     if task.classes is not None:
         rows = rows[np.argsort(task.classes[rows], kind="stable")]

@@ -111,7 +111,7 @@ class Search:
         return self.workers.map(lambda designs: self._judged(designs, thorough=False), ended)
 
     def _starts(self, count: int, ridge: float, number: int) -> list[Design]:
-        """The linear design of `count` distinct rows; filters are repeated to fill the detectors."""
+        """The linear design of `count` distinct rows. Copies of filters fill the detectors."""
         table, designs = self.table, []
         detector = table.detector.summed(np.bincount(np.arange(table.task.m) % count))
         for moments in self._moments:

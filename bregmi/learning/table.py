@@ -102,7 +102,7 @@ class Table(NamedTuple):
 
 
 def as_columns(targets: np.ndarray) -> np.ndarray:
-    """Centred values; or class indicators of unit size, whose regression is LDA (optimal scoring)."""
+    """Centred values, or class indicators of unit size, whose regression is LDA."""
     if targets.ndim == 1:
         shares = np.bincount(targets) / len(targets)
         targets = (targets[:, None] == np.arange(len(shares))) / np.sqrt(shares + 1e-12)
