@@ -48,6 +48,11 @@ def _optimizer(paces: dict[str, Pace], steps: Any) -> optax.GradientTransformati
 
 
 @compiled()
+def _initial_state(paces: dict[str, Pace], params: Any) -> Any:
+    return _optimizer(paces, 1).init(params)
+
+
+@compiled()
 def _advance(job: Job, state: Any, first: Any, last: Any) -> tuple[Any, Any]:
     optimizer = _optimizer(job.paces, job.steps)
 
@@ -92,14 +97,11 @@ class Workers:
         return list(self._pool.map(function, *arguments))
 
     def descend(self, jobs: list[Job]) -> list[dict[str, Any]]:
-        """The final parameters of each job."""
+        """The final parameters of each of the `jobs`, which have the same shapes."""
         self._bar.total += sum(job.steps for job in jobs)
-        jobs, states = on_device(jobs), []
-        for job in jobs:
-            # Every state starts at zero, and making it in JAX would compile for each shape.
-            shapes = jax.eval_shape(_optimizer(job.paces, 1).init, job.params)
-            states.append(on_device(jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes)))
-            _advance(job, states[-1], *on_device((0, 0)))  # compiles once, where Ctrl-C is held
+        jobs = on_device(jobs)
+        states = [_initial_state(job.paces, job.params) for job in jobs]
+        _advance(jobs[0], states[0], *on_device((0, 0)))  # compiles once, where Ctrl-C is held
         return self.map(self._descend, jobs, states)
 
     def _descend(self, job: Job, state: Any) -> dict[str, Any]:

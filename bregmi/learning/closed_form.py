@@ -17,6 +17,7 @@ from bregmi.core.pytree import Pytree
 from bregmi.learning.ascent import Job, Pace, Workers
 from bregmi.learning.design import Design, transmissions
 from bregmi.learning.mixtures import Measured, MixtureDecoder
+from bregmi.learning.moments import within_covariance
 from bregmi.learning.pooling import clearly_less, fit_pool, log_answers
 from bregmi.learning.rows import Fold
 from bregmi.learning.table import Table, as_columns
@@ -24,6 +25,7 @@ from bregmi.learning.table import Table, as_columns
 # Of the mean variance along an axis. Spectra with little noise need the least of them.
 _RIDGES = 10.0 ** np.arange(2, -9.1, -0.5)
 _FILTER_STEPS, _FILTER_PACE = 600, Pace(0.3, 0.003)
+_SPREAD_AXES, _SPREAD_CLASSES = 64, 16  # whose covariances are compared, at a cost in proportion
 _DISCARDED = -4.0  # the starting logit of throwing light away
 
 
@@ -41,20 +43,39 @@ class Moments:
 
     def __init__(self, table: Table, fold: Fold, axes: int | None = None) -> None:
         scores, self.width = table.scores[fold.kept, :axes], table.scores.shape[1]
-        scores, targets = scores - scores.mean(0), as_columns(table.targets[fold.kept])
+        scores -= scores.mean(0)
+        self.table, self.fold, targets = table, fold, as_columns(table.targets[fold.kept])
         variances, self.axes = np.linalg.eigh(scores.T @ scores / len(scores))
         self.variances = np.maximum(variances, 0)
         self.cross = self.axes.T @ (scores.T @ targets) / len(scores)
         self.total = float((targets**2).sum() / len(scores))
 
-    def directions(self, ridge: float, count: int) -> np.ndarray:
-        """Rows that are white under the ridge: those that predict most, then principal axes."""
+    def directions(self, ridge: float, count: int, by_spread: bool = False) -> np.ndarray:
+        """Rows that are white under the ridge: those that predict most, then principal axes.
+
+        With `by_spread`, they also follow the differences between the classes' covariances.
+        """
         shares = (self.variances + ridge) ** -0.5
-        left, sizes, _ = np.linalg.svd(shares[:, None] * self.cross, full_matrices=False)
+        contrasts = shares[:, None] * self.cross
+        if by_spread:
+            contrasts = np.hstack([contrasts, self._spread_contrasts(shares)])
+        left, sizes, _ = np.linalg.svd(contrasts, full_matrices=False)
         leading = np.eye(len(shares))[:, : -count - 1 : -1]
         white = np.linalg.qr(np.hstack([left[:, sizes > 1e-7 * sizes[0]], leading])[:, :count])[0]
         rows = (self.axes * shares @ white).T
         return np.pad(rows, ((0, 0), (0, self.width - len(shares))))
+
+    def _spread_contrasts(self, shares: np.ndarray) -> np.ndarray:
+        """Each large class's white covariance less the pooled one (Cook and Weisberg's SAVE)."""
+        leading = (self.axes * shares)[:, -_SPREAD_AXES:]
+        x = (self.table.scores[:, : len(shares)] @ leading)[self.fold.kept]
+        classes, gaps = self.table.targets[self.fold.kept], []
+        pooled, sizes = within_covariance(x, classes), np.bincount(classes)
+        for label in np.argsort(-sizes)[:_SPREAD_CLASSES]:
+            # Few rows for each axis give a gap by chance alone.
+            weight = sizes[label] / len(x) * sizes[label] / (sizes[label] + 4 * x.shape[1])
+            gaps.append(weight**0.5 * (np.cov(x[classes == label].T, bias=True) - pooled))
+        return np.pad(np.hstack(gaps), ((len(shares) - x.shape[1], 0), (0, 0)))
 
 
 def choose_regularization(table: Table, count: int) -> Regularization:

@@ -8,10 +8,10 @@ import scipy.linalg
 
 from bregmi import constraints
 from bregmi.channels import GaussianChannel
-from bregmi.learning.moments import find_clusters
+from bregmi.learning.moments import find_clusters, principal_axes
 from bregmi.learning.rows import typical_rows
 from bregmi.learning.table import Table
-from bregmi.learning.task import Task
+from bregmi.learning.task import Task, dense
 from bregmi.optimize import design
 from bregmi.priors import GaussianMixture
 from bregmi.priors.padding import pad_components
@@ -34,6 +34,8 @@ def baseline_rows(table: Table, method: str) -> np.ndarray:
         return np.linalg.qr((random_directions(task) @ axes).T)[0].T
     if method == "pca":
         # The positive and negative parts of the principal axes share out all of the light.
+        if table.copies > 1:  # those of the rows before they were varied
+            axes = principal_axes(task.seed, dense(task.X) - task.X.mean(0), m)
         signed = (axes * np.sign(axes.sum(0) + 1e-12)).T[: -(-m // 2)]
         parts = np.maximum(np.stack([signed, -signed], 1), 0).reshape(-1, len(axes))[:m]
     else:

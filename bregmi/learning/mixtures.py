@@ -56,6 +56,7 @@ class MixtureDecoder(NamedTuple):
         joint = y if has_classes else np.hstack([y, targets])
         means = class_means(joint, clusters)
         residuals = joint - means[clusters]
+        del joint  # it is as large as the table
         moments = residuals[:, :m].T @ residuals / len(y)
         variances = measured.variances.mean(0)
         noise = measured.noise - np.diag(variances)

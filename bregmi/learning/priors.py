@@ -46,16 +46,18 @@ def gaussians_of(
     """
     task, basis, rng, m = table.task, table.basis, table.task.rng(9), len(phi)
     x, n = basis.scores(X), len(basis.scale)
-    x, labels = x - x.mean(0), np.zeros(len(x), int) if classes is None else classes
+    x -= x.mean(0)
+    labels = np.zeros(len(x), int) if classes is None else classes
     most = task.mixture or (GAUSSIANS if classes is None else GAUSSIANS_PER_CLASS)
     clusters = find_clusters(rng, x @ phi.T, labels, most, 4 * m + 8)
     means, room, roots = class_means(x, clusters), most * (labels.max() + 1), []
-    residuals, owners = x - means[clusters], labels[np.unique(clusters, return_index=True)[1]]
+    x -= means[clusters]
+    owners = labels[np.unique(clusters, return_index=True)[1]]
     for cluster, label in enumerate(owners):
         members = np.flatnonzero(labels == label)
         loans = rng.choice(members if len(members) >= 4 * m + 8 else len(x), min(2 * m + 2, 64))
-        root = residuals[np.concatenate([np.flatnonzero(clusters == cluster), loans])]
-        roots.append(root / len(root) ** 0.5)
+        roots.append(x[np.concatenate([np.flatnonzero(clusters == cluster), loans])])
+        roots[-1] /= len(roots[-1]) ** 0.5
     axes, own = basis.axes.T * basis.scale, max(ridge, _LEAST_RIDGE * basis.level) * basis.scale**2
     covs: Any
     if n > NARROW or room * n * n > _MAX_FULL_ENTRIES:

@@ -114,10 +114,9 @@ class Search:
         """The linear design of `count` distinct rows. Copies of filters fill the detectors."""
         table, designs = self.table, []
         detector = table.detector.summed(np.bincount(np.arange(table.task.m) % count))
+        noise = max(ridge, self.regularization.ridge) + table.equivalent_noise
         for moments in self._moments:
-            rows = moments.directions(
-                max(ridge, self.regularization.ridge) + table.equivalent_noise, count
-            )
+            rows = moments.directions(noise, count, by_spread=table.has_classes and number % 2 == 1)
             if detector.counts_photons:
                 rows = coded_logits(table, rows, table.task.rng(8, number))
             designs.append(Design(rows, ridge, detector))

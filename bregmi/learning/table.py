@@ -51,12 +51,13 @@ class Table(NamedTuple):
         basis = FeatureBasis.of(task, seen, scale, needed)
         scores = basis.scores(seen)
         leading = (scores if seen is task.X else basis.scores(task.X))[:, :_RECONSTRUCTED_AXES]
-        leading, again = leading - leading.mean(0), np.tile(np.arange(rows), copies)
-        targets = leading if task.targets is None else task.targets
+        again = np.tile(np.arange(rows), copies)
+        leading = (leading - leading.mean(0))[again]
+        targets = leading if task.targets is None else task.targets[again]
         x = dense(seen) if task.detector.counts_photons else scores
         folds = [with_copies(fold, rows, copies) for fold in folds]
         noise = (task.noise or 0.0) / scale[0] ** 2
-        return cls(task, basis, x, scores, leading[again], targets[again], folds, noise)
+        return cls(task, basis, x, scores, leading, targets, folds, noise)
 
     @property
     def detector(self) -> Detector:

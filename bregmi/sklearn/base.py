@@ -73,7 +73,7 @@ class DesignedSensor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """Measurements without noise: XΦᵀ, or on the Poisson channel the mean counts."""
         check_is_fitted(self)
         X = validate_rows(self, X, reset=False)
-        if not self.channel_.has_photon_noise:
+        if self.channel_.has_gaussian_noise:
             return X @ self.components_.T
         check_light(X, self._usual_total)
         light = np.maximum(self.gain_ * (X @ self.components_.T), 0)
