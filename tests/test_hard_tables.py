@@ -232,3 +232,38 @@ def test_a_pool_weighs_independent_errors_by_their_precision():
     truth = rng.normal(size=(20_000, 1))
     answers = np.stack([rng.normal(truth, deviation) for deviation in (1, 2)])
     np.testing.assert_allclose(fit_pool(answers, truth, len(truth))[0], [0.8, 0.2], atol=0.015)
+
+
+def test_a_failed_refit_leaves_the_estimator_as_it_was():
+    X, y = load_wine(return_X_y=True)
+    frame = pd.DataFrame(X[::2], columns=np.linspace(400, 700, 13))
+    model = project(steps=2).fit(frame, y[::2])
+    with pytest.raises(ValueError, match="one class"):
+        model.fit(frame.iloc[:, ::-1], 0 * y[::2])
+    with pytest.raises(ValueError, match="in the same order"):
+        model.predict(frame.iloc[:, ::-1])
+
+
+@slow
+def test_a_private_design_is_judged_on_rows_that_it_has_not_seen():
+    rng = np.random.default_rng(0)
+    model = project(n_mixture=1, steps=100)
+    model.fit(rng.normal(size=(60, 80)), np.arange(60) % 2, nuisance=rng.normal(0, 0.1, (60, 80)))
+    assert model.predict_proba(rng.normal(size=(500, 80))).max(1).mean() < 0.65
+
+
+@slow
+def test_dark_frames_and_very_bright_rows_at_an_unknown_brightness():
+    (X, y), (test, truth), rng = spectra(300), spectra(1000, 1), np.random.default_rng(0)
+    X[:6], X[6:8] = rng.normal(1e-5, 0.01, (6, 60)), 100 * X[6:8]
+    model = project(3, channel="poisson", photons=1e6, brightness="unknown").fit(X, y)
+    assert accuracy(model, test, truth) > 0.95 and np.isfinite(model.predict_proba(X)).all()
+
+
+@slow
+@pytest.mark.parametrize("channel", ["gaussian", "poisson"])
+@pytest.mark.parametrize(("rows", "n", "m"), [(2, 1, 1), (5, 200, 8), (30, 3, 3)])
+def test_tiny_tables_are_reconstructed_sanely(channel, rows, n, m):
+    X = np.random.default_rng(0).normal(100, 10, (rows + 200, n))
+    model = project(m, channel=channel, steps=50).fit(X[:rows])
+    assert error(model, X[rows:]) < 2.5

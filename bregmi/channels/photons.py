@@ -61,6 +61,8 @@ class PhotonChannel(Channel):
 
     @property
     def has_photon_noise(self) -> bool:  # type: ignore[override]
+        if self.has_poisson_noise:
+            return True
         noise = jax.eval_shape(lambda channel: channel.noise_model(), self)
         return type(noise) in (PoissonNoise, CameraNoise)
 

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.ndimage import gaussian_filter1d
 
 from bregmi.core.pytree import Pytree
 from bregmi.learning.ascent import Job, Pace, Workers
 from bregmi.learning.design import Design, transmissions
 from bregmi.learning.mixtures import Measured, MixtureDecoder
-from bregmi.learning.moments import within_covariance
-from bregmi.learning.pooling import clearly_less, fit_pool, log_answers
+from bregmi.learning.moments import white_noise, within_covariance
+from bregmi.learning.pooling import fit_pool, log_answers
 from bregmi.learning.rows import Fold
 from bregmi.learning.table import Table, as_columns
 
@@ -81,13 +82,18 @@ class Moments:
 def choose_regularization(table: Table, count: int) -> Regularization:
     """By the held-out error of the linear decoder of `count` directions."""
     task, level, width = table.task, table.basis.level, table.scores.shape[1]
+    # The user's share is of a feature's variance, and there may be fewer axes than features.
+    fixed = (
+        None
+        if task.ridge is None
+        else max(task.ridge * width / task.X.shape[1], _RIDGES[-1]) * level
+    )
     if task.targets is None:
         # The linear design needs no ridge. A network is at risk from what the design leaves out.
         rest = table.basis.variances[min(count, width - 1) :].mean() + 1e-6 * level
-        fixed = None if task.ridge is None else max(task.ridge, _RIDGES[-1]) * level
         return Regularization(fixed or _RIDGES[-1] * level, width, np.zeros(1), fixed or rest)
     noise = table.equivalent_noise
-    ridges = level * (_RIDGES if task.ridge is None else np.maximum([task.ridge], _RIDGES[-1]))
+    ridges = level * _RIDGES if fixed is None else np.array([fixed])
     ridges = ridges[
         : max((ridges > noise / task.m / 10).sum() + 1, 1)
     ]  # any less is lost in the noise
@@ -103,10 +109,11 @@ def choose_regularization(table: Table, count: int) -> Regularization:
             if losses.mean() > 1.5 * (least := min(least, losses.mean())) and ridge < level / 1e3:
                 break
     whole = [trial for trial in trials if trial.axes == width]
-    best = min(whole, key=lambda trial: trial.losses.mean())
-    largest = next(t.ridge for t in whole if not clearly_less(best.losses, t.losses, 2))
-    cut = min(trials, key=lambda trial: trial.losses.mean())
-    best = cut if clearly_less(cut.losses, best.losses, 0.5) else best
+    # Smoothing finds the middle of a flat stretch, where a noisy minimum could be at its edge.
+    best = whole[gaussian_filter1d([t.losses.mean() for t in whole], 1.0, mode="nearest").argmin()]
+    largest = next(t.ridge for t in whole if not table.clearly_less(best.losses, t.losses, 2))
+    cut = min([best, *trials[len(whole) :]], key=lambda trial: trial.losses.mean())
+    best = cut if table.clearly_less(cut.losses, best.losses) else best
     return best._replace(largest=largest if task.ridge is not None else min(largest, level))
 
 
@@ -116,12 +123,13 @@ def _linear_losses(table: Table, designs: list[np.ndarray], ridge: float, noise:
         y, targets, gram = table.scores @ phi.T, table.targets[kept], phi @ phi.T
         measured = Measured(y[kept], np.zeros((1, len(phi))), (ridge + noise) * gram)
         clusters = targets if table.has_classes else np.zeros(len(kept), int)
-        seen = y[held] + rng.normal(0, noise**0.5, y[held].shape) @ np.linalg.qr(phi.T, "r")
+        seen = y[held] + white_noise(rng, noise, phi, len(held))
         answers.append(MixtureDecoder.fit(measured, targets, clusters, np.inf)(seen))
     pool = np.vstack(answers)[None]
     if table.has_classes:
         pool = log_answers(np.vstack([pool, np.broadcast_to(table.shares, pool.shape)]))
-    return fit_pool(pool, table.targets[table.held], len(table.held) // table.judged_copies)[1]
+    losses = fit_pool(pool, table.targets[table.held], len(table.held) // table.judged_copies)[1]
+    return table.independent(losses, table.held)
 
 
 def coded_logits(table: Table, directions: np.ndarray, rng: np.random.Generator) -> np.ndarray:

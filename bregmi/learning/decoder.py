@@ -8,7 +8,7 @@ from scipy.special import softmax
 from bregmi.learning.design import Design
 from bregmi.learning.detector import BRIGHTNESS_SHAPE, Detector
 from bregmi.learning.mixtures import Measured, MixtureDecoder
-from bregmi.learning.moments import find_clusters, whitener, within_covariance
+from bregmi.learning.moments import find_clusters, white_noise, whitener, within_covariance
 from bregmi.learning.network import NetworkDecoder
 from bregmi.learning.pooling import fit_pool, log_answers, pooled
 from bregmi.learning.rows import Fold
@@ -70,6 +70,7 @@ def measure(table: Table, design: Design, rows: np.ndarray, ridge: float) -> Mea
     signal = (table.x @ phi.T)[rows]
     variances = detector.variance(signal)
     if detector.reads_shape:
+        signal = np.maximum(signal, 0)
         totals = signal.sum(1, keepdims=True)
         scales = totals.mean() / np.maximum(totals, 1e-9 * totals.mean() + 1e-300)
         # The mean of 1 / brightness under its gamma law.
@@ -135,11 +136,12 @@ def judge(
     for design, fold in zip(designs, table.folds, strict=False):
         phi = design.phi
         y = design.detector.read(rng, table.x[fold.held] @ phi.T)
-        y = y + rng.normal(0, table.noise**0.5, y.shape) @ np.linalg.qr(phi.T, "r")
+        y = y + white_noise(rng, table.noise, phi, len(y))
         decoder = fit_decoder(table, design, fold, targets, thorough)
         answers.append(decoder.answers(y))
         brightness.append(decoder.brightness(y))
         held.append(fold.held)
     pool, truth = np.concatenate(answers, 1), targets[np.concatenate(held)]
     weights, losses = fit_pool(pool, truth, len(truth) // table.judged_copies)
+    losses = table.independent(losses, np.concatenate(held))
     return Verdict(weights, losses, pooled(weights, pool, targets.ndim == 1), np.vstack(brightness))

@@ -21,7 +21,7 @@ class Detector(Pytree):
 
     Attributes:
         reads_shape: whether a row's brightness is unknown, so that only its shape counts.
-        dark_current, read_variance: in counts, for every detector or for each.
+        dark_current, read_variance: in counts. Like `tolerance`, they are scalars or (m,).
         tolerance: the relative standard deviation of each filter's transmission.
     """
 
@@ -35,9 +35,8 @@ class Detector(Pytree):
         """For the sums of so many detectors behind copies of each filter."""
         if not self.counts_photons:
             return self
-        return self.replace(
-            dark_current=self.dark_current * copies, read_variance=self.read_variance * copies
-        )
+        dark, read = self.dark_current * copies, self.read_variance * copies
+        return Detector(True, self.reads_shape, dark, read, self.tolerance / copies**0.5)
 
     def variance(self, signal: Any) -> Any:
         """Of the reading of each `signal`, which is Φx."""

@@ -1,5 +1,6 @@
 """The steps of a fit, in order. docs/sklearn.md describes them."""
 
+import threading
 import warnings
 
 import numpy as np
@@ -16,8 +17,7 @@ from bregmi.learning.error_bars import ErrorBars
 from bregmi.learning.feature_basis import signed, units
 from bregmi.learning.given import baseline_rows, private_rows, random_directions
 from bregmi.learning.moments import class_means, whitener, within_covariance
-from bregmi.learning.pooling import clearly_less
-from bregmi.learning.priors import atoms_of, gaussians_of, shifted
+from bregmi.learning.priors import atoms_of, check_room, gaussians_of, shifted
 from bregmi.learning.readout import Prediction, Reconstruction
 from bregmi.learning.rows import chosen_rows, split, typical_rows, varied
 from bregmi.learning.search import Search, Trial
@@ -27,26 +27,33 @@ from bregmi.learning.task import Task, dense
 
 # A channel needs some noise, so an exact instrument gets this share of a measurement's variance.
 _LEAST_NOISE = 1e-8
+# A fit changes the process's limit on BLAS threads, and has threads of its own, so fits take turns.
+_TURN = threading.Lock()
 
 
 def learn(task: Task) -> FittedProjection:
-    task, gain = _in_photons(chosen_rows(task))
+    check_room(task)
+    # A very bright row is an outlier only if its brightness counts.
+    task, gain = _in_photons(task if task.detector.reads_shape else chosen_rows(task))
+    task = chosen_rows(task) if task.detector.reads_shape else task
     centre = unit = None
     if task.targets is not None and task.classes is None:
         centre, unit = task.targets.mean(0), task.targets.std(0)
         task = task._replace(targets=(task.targets - centre) / np.where(unit > 0, unit, 1))
     # The products are small, and idle BLAS threads would spin on the cores that JAX needs.
-    with threadpool_limits(1, "blas"), warnings.catch_warnings(), Workers() as workers:
+    with _TURN, threadpool_limits(1, "blas"), warnings.catch_warnings(), Workers() as workers:
         # Here, as filters of warnings cannot safely be changed from the workers' threads.
         warnings.filterwarnings("ignore", "One of the clusters is empty")
         search = _best_units(task, workers)
         if task.method != "information":
-            trial = search.decoded(baseline_rows(search.table, task.method))
+            trial = search.decoded([baseline_rows(search.table, task.method)] * len(search.folds))
         elif task.variation.nuisance is not None:
-            trial = search.decoded(private_rows(search.table))
+            trial = search.decoded([private_rows(search.table, fold) for fold in search.folds])
         else:
             trial = search.best(baseline_rows(search.table, "pca"))
-        sensor = _assemble(search.table, trial)._replace(gain=gain)
+        sensor = _assemble(search.table, trial)._replace(
+            gain=gain, usual_total=float(task.X.sum(1).mean()) / gain
+        )
     if sensor.prediction is None or centre is None:
         return sensor
     verdict, table = trial.verdict, search.table
@@ -66,7 +73,8 @@ def _in_photons(task: Task) -> tuple[Task, float]:
     gain = 1.0 if task.photons is None else task.photons / totals.mean()
     scales = np.full(len(totals), gain)
     if task.detector.reads_shape:
-        scales *= totals.mean() / np.where(totals > 0, totals, np.inf)
+        # A dark frame has no shape, and scaling it would only amplify its noise.
+        scales *= totals.mean() / np.where(totals > abs(task.X).sum(1) / 7, totals, np.inf)
     return task._replace(X=sparse.diags_array(scales) @ task.X), float(gain)
 
 
@@ -81,7 +89,7 @@ def _best_units(task: Task, workers: Workers) -> Search:
 
     first, *others = workers.map(prepare, units(task, seen))
     losses = first.regularization.losses
-    return next((s for s in others if clearly_less(s.regularization.losses, losses, 0.5)), first)
+    return next((s for s in others if s.table.clearly_less(s.regularization.losses, losses)), first)
 
 
 def _assemble(table: Table, trial: Trial) -> FittedProjection:
@@ -126,7 +134,7 @@ def _gaussian_rows(table: Table, design: Design) -> tuple[FittedProjection, np.n
     """The user's mix of the design's rows, and that mix as rows that measure the scores."""
     task, basis, nuisance = table.task, table.basis, table.task.variation.nuisance
     rows, noise = np.linalg.qr(design.rows.T)[0].T, _LEAST_NOISE
-    if task.noise is None and task.targets is not None and nuisance is None:
+    if task.has_free_units:
         rows = _standardized(table, rows, design.ridge)
     else:
         rows *= basis.scale[0]
@@ -158,7 +166,7 @@ def _reconstruction(
     table: Table, sensor: FittedProjection, design: Design, decoder: Decoder, mix: np.ndarray
 ) -> Reconstruction:
     task, scale, rows = table.task, table.basis.scale, table.task.X.shape[0]
-    measured = measure(table, design, table.whole.kept, 0.0)
+    measured = measure(table, design, table.whole.kept, _LEAST_NOISE * table.basis.level)
     mean = measured.clean.mean(0)
     centred = (measured.clean - mean).reshape(-1, rows, len(mean)).mean(0)
     cross = (task.X.T @ centred).T - np.outer(centred.sum(0), task.X.mean(0))
@@ -166,7 +174,7 @@ def _reconstruction(
     axes = table.basis.axes[:, : table.leading.shape[1]].T
     tail = (gains - gains @ axes.T @ axes) * scale
     inverse = None
-    if not (table.detector.counts_photons or table.noise or task.variation.is_present):
+    if not (table.detector.counts_photons or table.noise or task.is_varied):
         inverse = np.linalg.pinv(sensor.phi * scale).T * scale
     centre = task.X.mean(0) - sensor.origin - mean @ tail
     return Reconstruction(mix, decoder, centre, axes * scale, tail, inverse, _limits(task))

@@ -35,7 +35,7 @@ class FeatureBasis(NamedTuple):
         live = np.flatnonzero(_is_live(X) | task.detector.counts_photons)
         live = live if len(live) >= task.m else np.arange(n)
         x = _centred(X[:, live] if len(live) < n else X, origin[live], scale[live])
-        count = min(len(live), max(task.m, _AXES if is_truncated(X) else rows))
+        count = min(len(live), max(task.m, _AXES if is_truncated(task.X) else min(rows, NARROW)))
         check_entries("the principal axes", n, count)
         found = principal_axes(task.seed, x, count)
         for directions in needed if count < len(live) else ():
@@ -71,18 +71,14 @@ def signed(rows: np.ndarray) -> np.ndarray:
 
 
 def units(task: Task, X: Any) -> list[np.ndarray]:
-    """The scales that are worth trying: each feature's own range, and one for them all.
-
-    An instrument's noise, and the error of a reconstruction, are the same in every direction, so
-    they allow only the second.
-    """
+    """The scales that are worth trying: each feature's own range, and one for them all."""
     if task.detector.counts_photons:
         return [np.ones(X.shape[1])]
     ranges, live = _ranges(X), _is_live(X)
     ranges = np.where(live, ranges, np.median(ranges[live]) if live.any() else 1.0)
     common = np.full(len(ranges), ranges.max())
-    is_free = task.noise is None and task.targets is not None and task.variation.nuisance is None
-    scales = [ranges, common] if is_free and ranges.max() > _ALIKE * ranges.min() else [common]
+    has_both = task.has_free_units and ranges.max() > _ALIKE * ranges.min()
+    scales = [ranges, common] if has_both else [common]
     if not _SPREADS[0] <= scales[0].min() <= scales[0].max() <= _SPREADS[1]:
         raise ValueError(
             f"the features of X must vary by between {_SPREADS[0]:g} and {_SPREADS[1]:g}, but "

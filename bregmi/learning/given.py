@@ -9,7 +9,7 @@ import scipy.linalg
 from bregmi import constraints
 from bregmi.channels import GaussianChannel
 from bregmi.learning.moments import find_clusters, principal_axes
-from bregmi.learning.rows import typical_rows
+from bregmi.learning.rows import Fold, typical_rows, varied
 from bregmi.learning.table import Table
 from bregmi.learning.task import Task, dense
 from bregmi.optimize import design
@@ -17,7 +17,7 @@ from bregmi.priors import GaussianMixture
 from bregmi.priors.padding import pad_components
 
 # A noiseless instrument has no finite information, so it gets this share of the data's variance.
-_LEAST_NOISE = 1e-4
+_DESIGN_NOISE = 1e-4
 _LEVELS = 6  # into which values are grouped, to serve as classes
 
 
@@ -34,7 +34,7 @@ def baseline_rows(table: Table, method: str) -> np.ndarray:
         return np.linalg.qr((random_directions(task) @ axes).T)[0].T
     if method == "pca":
         # The positive and negative parts of the principal axes share out all of the light.
-        if table.copies > 1:  # those of the rows before they were varied
+        if task.is_varied:  # those of the rows before they were varied
             axes = principal_axes(task.seed, dense(task.X) - task.X.mean(0), m)
         signed = (axes * np.sign(axes.sum(0) + 1e-12)).T[: -(-m // 2)]
         parts = np.maximum(np.stack([signed, -signed], 1), 0).reshape(-1, len(axes))[:m]
@@ -44,15 +44,18 @@ def baseline_rows(table: Table, method: str) -> np.ndarray:
     return np.log(parts / parts.sum(0) + 1e-15)
 
 
-def private_rows(table: Table) -> np.ndarray:
+def private_rows(table: Table, fold: Fold) -> np.ndarray:
     """Orthonormal rows that ascend I(T;Y) − β I(N;Y) on fitted mixtures (Coutts et al., eq 13).
 
     The variational bound cannot serve here, as a leak needs a bound from above.
     """
     task, unit, key = table.task, table.basis.level**0.5, jax.random.key(table.task.seed)
     nuisance = task.variation.nuisance[typical_rows(task.variation.nuisance)]
-    x, other = (table.basis.scores(rows) / unit for rows in (task.X, nuisance))
-    x, other, classes = x - x.mean(0), other - other.mean(0), task.targets
+    signal = varied(task._replace(variation=task.variation._replace(nuisance=None)))
+    kept = fold.kept[fold.kept < signal.shape[0]]
+    x, other = (table.basis.scores(rows) / unit for rows in (signal[kept], nuisance))
+    x, other = x - x.mean(0), other - other.mean(0)
+    classes = None if task.targets is None else table.targets[kept]
     if classes is not None and classes.ndim == 2:
         classes = find_clusters(task.rng(11), classes, np.zeros(len(x), int), _LEVELS, 2)
     count = task.mixture or (10 if classes is None else 4)
@@ -62,7 +65,7 @@ def private_rows(table: Table) -> np.ndarray:
         fitted = GaussianMixture.fit(key, rows, labels, components=count, regularization=ridge)
         return pad_components(fitted, count * (1 if labels is None else int(labels.max()) + 1))
 
-    noise = table.noise / unit**2 or _LEAST_NOISE
+    noise = table.noise / unit**2 or _DESIGN_NOISE
     channel = GaussianChannel(
         _contrasting_rows(x, other, noise, task.m), noise, input_noise=fit(other, None)
     )

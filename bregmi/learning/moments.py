@@ -58,3 +58,10 @@ def find_clusters(
 def whitener(covariance: np.ndarray) -> np.ndarray:
     """The triangular W for which Wᵀ `covariance` W is the identity."""
     return np.linalg.inv(np.linalg.cholesky(covariance)).T
+
+
+def white_noise(
+    rng: np.random.Generator, variance: float, phi: np.ndarray, rows: int
+) -> np.ndarray:
+    """Draws of Φn, (rows, m), where n has that `variance` in every direction."""
+    return rng.normal(0, variance**0.5, (rows, len(phi))) @ np.linalg.qr(phi.T, "r")

@@ -60,9 +60,3 @@ def _value_weights(answers: np.ndarray, truth: np.ndarray, rows: int) -> np.ndar
         0
     ]
     return weights / weights.sum()
-
-
-def clearly_less(losses: np.ndarray, others: np.ndarray, errors: float = 1) -> bool:
-    """Whether the mean of `losses` is lower by that many standard `errors`, on the same rows."""
-    gain = others - losses
-    return gain.mean() > errors * gain.std() / len(gain) ** 0.5 + 1e-3 * others.mean()

@@ -48,7 +48,7 @@ def gaussians_of(
     x, n = basis.scores(X), len(basis.scale)
     x -= x.mean(0)
     labels = np.zeros(len(x), int) if classes is None else classes
-    most = task.mixture or (GAUSSIANS if classes is None else GAUSSIANS_PER_CLASS)
+    most = _gaussians_each(task, classes)
     clusters = find_clusters(rng, x @ phi.T, labels, most, 4 * m + 8)
     means, room, roots = class_means(x, clusters), most * (labels.max() + 1), []
     x -= means[clusters]
@@ -61,7 +61,6 @@ def gaussians_of(
     axes, own = basis.axes.T * basis.scale, max(ridge, _LEAST_RIDGE * basis.level) * basis.scale**2
     covs: Any
     if n > NARROW or room * n * n > _MAX_FULL_ENTRIES:
-        check_entries("the prior's covariances", room, n, m + _SPARE_RANK)
         covs = LowRank(axes.T @ _factors(roots, phi), np.tile(own, (len(roots), 1)))
     else:
         covs = np.stack([(root @ axes).T @ (root @ axes) for root in roots]) + np.diag(own)
@@ -69,6 +68,19 @@ def gaussians_of(
     # Checking covariances is slow, and these are sound.
     prior = GaussianMixture(weights, means @ axes, np.ones(len(roots)), given)
     return pad_components(unchecked_replace(prior, covs=covs), room)
+
+
+def check_room(task: Task) -> None:
+    """Refuse, before any work, a Gaussian prior that would be too large."""
+    count = _gaussians_each(task, task.classes) * (
+        1 if task.classes is None else task.classes.max() + 1
+    )
+    if not task.detector.counts_photons:
+        check_entries("the prior's covariances", int(count), task.X.shape[1], task.m + _SPARE_RANK)
+
+
+def _gaussians_each(task: Task, classes: np.ndarray | None) -> int:
+    return task.mixture or (GAUSSIANS if classes is None else GAUSSIANS_PER_CLASS)
 
 
 def _factors(roots: list[np.ndarray], phi: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from bregmi.core.pytree import Pytree, static
 from bregmi.learning.ascent import Job, Pace, on_device
 from bregmi.learning.design import Design, transmissions
 from bregmi.learning.detector import Detector
-from bregmi.learning.moments import whitener
+from bregmi.learning.moments import white_noise, whitener
 from bregmi.learning.network import NetworkDecoder, forward, initial_layers
 from bregmi.learning.rows import Fold
 from bregmi.learning.table import Table
@@ -143,8 +143,8 @@ class Refinement:
             design = design._replace(rows=theta * self._shares(design.ridge))
         phi = design.phi
         signal = (table.x @ phi.T)[np.resize(fold.kept, np.clip(len(fold.kept), 4096, 2**14))]
-        size = np.sqrt(table.noise + design.ridge * np.exp(2 * _TAIL**2))
-        white = rng.normal(0, size, signal.shape) @ np.linalg.qr(phi.T, "r")
+        variance = table.noise + design.ridge * np.exp(2 * _TAIL**2)
+        white = white_noise(rng, variance, phi, len(signal))
         y = design.detector.features(design.detector.read(rng, signal) + white)
         covariance = np.atleast_2d(np.cov(y.T))
         covariance += np.diag(_JITTER * len(covariance) ** 0.5 * np.diag(covariance) + 1e-20)

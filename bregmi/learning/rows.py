@@ -14,9 +14,9 @@ from bregmi.learning.task import Task, check_entries, dense
 _GROSS = 20  # times further out than nearly all other rows
 _MAX_ROWS = 2**17  # the longest default ascent visits each of them only eight times
 _MAX_PHOTON_ENTRIES, _LEAST_PHOTON_ROWS = 2**26, 1024  # these rows are held dense
-# Folds are added until so many rows have been held out, which gives a standard error of about
+# Folds are added until so many rows and groups are held out, which gives a standard error of about
 # 1.5 points of accuracy. Each fold costs a whole ascent.
-_JUDGED_ROWS, _MAX_HELD_ROWS, _FOLDS = 500, 1500, 5
+_JUDGED_ROWS, _JUDGED_GROUPS, _MAX_HELD_ROWS, _FOLDS = 500, 30, 1500, 5
 _VARIED_ROWS, _VARIED_ENTRIES = 2**14, 2**24
 
 
@@ -87,23 +87,34 @@ def split(task: Task) -> list[Fold]:
                     is_lost = np.isin(groups[held], groups[held][is_lost])
                 kept, held = np.append(kept, held[is_lost]), held[~is_lost]
             folds += [Fold(kept, held)] * bool(len(held))
-            if sum(len(fold.held) for fold in folds) >= _JUDGED_ROWS:
+            judged = np.concatenate([np.arange(0), *(fold.held for fold in folds)])
+            has_groups = groups is None or len(np.unique(groups[judged])) >= _JUDGED_GROUPS
+            if len(folds) == _FOLDS or (len(judged) >= _JUDGED_ROWS and has_groups):
                 break
-    # With one row or group in each class, nothing can be held out.
-    return folds or [Fold(np.arange(rows), np.arange(rows))]
+    if not folds and groups is not None:
+        warnings.warn(
+            "no group can be held out without losing a class, so groups is ignored, and the "
+            "probabilities may be too bold for a new group",
+            stacklevel=2,
+        )
+        return split(task._replace(groups=None))
+    return folds or [Fold(np.arange(rows), np.arange(rows))]  # one row in each class
 
 
 def varied(task: Task) -> Any:
     """Copies of the rows, one after another, as they might reach the sensor."""
     X, rng, (brightness, drift, nuisance) = task.X, task.rng(1), task.variation
-    if not (task.variation.is_present or task.detector.reads_shape):
+    if not task.is_varied:
         return X
-    most = _VARIED_ENTRIES // (X.nnz + 1 if sparse.issparse(X) and not drift else np.prod(X.shape))
+    is_filled = drift or task.detector.counts_photons or isinstance(nuisance, np.ndarray)
+    if is_filled:
+        check_entries("the varied rows", *X.shape)
+    entries = X.nnz + 1 if sparse.issparse(X) and not is_filled else np.prod(X.shape)
+    most = _VARIED_ENTRIES // entries
     copies = int(np.clip(min(_VARIED_ROWS // X.shape[0], most), 1, 32))
     X = X[np.tile(np.arange(X.shape[0]), copies)]
-    rows, n = X.shape
+    rows = X.shape[0]
     if drift:
-        check_entries("the drifting rows", rows, n)
         X, shifts = dense(X), rng.normal(0, drift, rows)
         for row, shift in zip(X, shifts, strict=True):
             row[:] = scipy.ndimage.shift(row, shift, order=1, mode="nearest")

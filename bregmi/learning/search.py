@@ -13,7 +13,6 @@ from bregmi.learning.ascent import Workers
 from bregmi.learning.closed_form import Moments, Regularization, coded_logits, descend_filters
 from bregmi.learning.decoder import Verdict, judge
 from bregmi.learning.design import Design
-from bregmi.learning.pooling import clearly_less
 from bregmi.learning.refinement import Refinement
 from bregmi.learning.table import Table
 
@@ -21,7 +20,6 @@ from bregmi.learning.table import Table
 # overfits sooner. On 2,000 rows of Indian Pines it gains two points at m = 48.
 _CORE, _WIDE = 12, 16
 _SCREENED_RIDGES, _SCREENED_FOLDS = 4, 3
-_EVIDENCE = 0.5  # standard errors by which a richer trial must win
 # The last ascent takes so many steps for each row, within limits. Filters in dim light gain until
 # the most, and values need more than classes before their error is small.
 _STEPS_PER_ROW, _LEAST_CLASS_STEPS, _LEAST_VALUE_STEPS, _MOST_STEPS = 1.5, 600, 1500, 6000
@@ -37,9 +35,6 @@ class Trial(NamedTuple):
     @property
     def loss(self) -> float:
         return float(self.verdict.losses.mean())
-
-    def beats(self, other: "Trial") -> bool:
-        return clearly_less(self.verdict.losses, other.verdict.losses, _EVIDENCE)
 
 
 class Search:
@@ -59,14 +54,14 @@ class Search:
         if table.detector.counts_photons:
             plain = [
                 descend_filters(table, self._moments, designs, self.workers),
-                self._given(baseline),
+                self._given([baseline] * len(designs)),
             ]
         simple = min(self.workers.map(self._judged, plain), key=lambda trial: trial.loss)
         refined = self._refined()
-        return refined if refined.beats(simple) else simple
+        return refined if self._beats(refined, simple) else simple
 
-    def decoded(self, rows: np.ndarray) -> Trial:
-        """The given `rows`, with a network."""
+    def decoded(self, rows: list[np.ndarray]) -> Trial:
+        """The `rows` that are given for each of the `folds`, with a network."""
         return self._judged(self._ascend([self._given(rows)], self.steps, moves=False)[0])
 
     def _refined(self) -> Trial:
@@ -76,9 +71,9 @@ class Search:
         trials = self._screen_ridges(count)
         least = min(trials, key=lambda trial: trial.loss)
         # Short ascents overfit less than the long one will, so a tie goes to the larger ridge.
-        number, best = next(pair for pair in enumerate(trials) if not least.beats(pair[1]))
+        number, best = next(pair for pair in enumerate(trials) if not self._beats(least, pair[1]))
         ridge = best.designs[0].ridge
-        if count < task.m and (wide := self._screen(task.m, [ridge])[0]).beats(best):
+        if count < task.m and self._beats(wide := self._screen(task.m, [ridge])[0], best):
             best, count = wide, task.m
         begun = best.designs + self._starts(count, ridge, number)[len(best.designs) : -1]
         # The final design goes on from the first fold's, so that it ends in the same optimum.
@@ -94,7 +89,7 @@ class Search:
         lowest = max(min(linear, largest) / 10, largest / 1e4)
         trials = self._screen(count, list(np.geomspace(2 * largest, lowest, _SCREENED_RIDGES)))
         # A problem that no line can solve tells the linear decoder nothing about its ridge.
-        while lowest > 1e-6 * largest and all(map(trials[-1].beats, trials[:-1])):
+        while lowest > 1e-6 * largest and all(self._beats(trials[-1], t) for t in trials[:-1]):
             lowest /= 25
             trials += self._screen(count, [5 * lowest, lowest])
         return trials
@@ -122,9 +117,12 @@ class Search:
             designs.append(Design(rows, ridge, detector))
         return designs
 
-    def _given(self, rows: np.ndarray) -> list[Design]:
+    def _given(self, rows: list[np.ndarray]) -> list[Design]:
         detector = self.table.detector.summed(np.ones(self.table.task.m, int))
-        return [Design(rows, self.regularization.ridge, detector)] * len(self.folds)
+        return [Design(each, self.regularization.ridge, detector) for each in rows]
+
+    def _beats(self, trial: Trial, other: Trial) -> bool:
+        return self.table.clearly_less(trial.verdict.losses, other.verdict.losses)
 
     def _judged(self, designs: list[Design], thorough: bool = True) -> Trial:
         return Trial(designs, judge(self.table, designs, self.table.targets, thorough))

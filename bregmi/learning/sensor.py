@@ -28,6 +28,7 @@ class FittedProjection(NamedTuple):
     prior: Prior
     origin: np.ndarray
     gain: float = 1.0
+    usual_total: float = 0.0  # of a training row
     prediction: Prediction | None = None
     reconstruction: Reconstruction | None = None
     dimming: float = 1.0

@@ -44,7 +44,7 @@ class Table(NamedTuple):
         """From the rows as they are `seen` by the sensor. The axes span any `rows_of_phi`."""
         rows, copies = task.X.shape[0], seen.shape[0] // task.X.shape[0]
         needed = [] if rows_of_phi is None else [rows_of_phi]
-        if task.targets is not None and is_truncated(seen):
+        if task.targets is not None and is_truncated(task.X):
             # The axes then depend on the targets, so only the first fold's rows are unseen.
             folds, kept = folds[:1], folds[0].kept
             needed.append((task.X[kept].T @ as_columns(task.targets[kept])).T / scale)
@@ -89,6 +89,21 @@ class Table(NamedTuple):
     @property
     def copies(self) -> int:
         return len(self.x) // self.task.X.shape[0]
+
+    def independent(self, losses: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """The `losses` of the rows `held`, as one term for each row or group, with their mean."""
+        units, groups = held % self.task.X.shape[0], self.task.groups
+        units = np.unique(units if groups is None else groups[units], return_inverse=True)[1]
+        return np.bincount(units, losses) * (units.max() + 1) / len(losses)
+
+    def clearly_less(self, losses: np.ndarray, others: np.ndarray, errors: float = 0.5) -> bool:
+        """Whether `independent` losses are lower than `others` by so many standard `errors`.
+
+        A gain in Brier's score must also be worth a quarter of one mistake, as it may be nearly 0.
+        """
+        gain = others - losses
+        least = 0.5 / len(gain) if self.has_classes else 1e-3 * others.mean()
+        return gain.mean() > errors * gain.std() / len(gain) ** 0.5 + least
 
     @property
     def equivalent_noise(self) -> float:

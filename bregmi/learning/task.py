@@ -25,10 +25,6 @@ class Variation(NamedTuple):
     drift: float = 0.0
     nuisance: Any = None
 
-    @property
-    def is_present(self) -> bool:
-        return bool(self.brightness or self.drift) or self.nuisance is not None
-
 
 class Task(NamedTuple):
     """Rows from `as_stored`, what is wanted of them, and the estimator's options.
@@ -59,6 +55,16 @@ class Task(NamedTuple):
     @property
     def classes(self) -> np.ndarray | None:
         return self.targets if self.targets is not None and self.targets.ndim == 1 else None
+
+    @property
+    def is_varied(self) -> bool:
+        brightness, drift, nuisance = self.variation
+        return bool(brightness or drift or self.detector.reads_shape) or nuisance is not None
+
+    @property
+    def has_free_units(self) -> bool:
+        """An instrument's noise, a leak and a reconstruction's error all depend on the units."""
+        return self.noise is None and self.targets is not None and self.variation.nuisance is None
 
     def rng(self, *purpose: int) -> np.random.Generator:
         """A stream for each purpose, so that no result depends on the order of the work."""

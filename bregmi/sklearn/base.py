@@ -75,7 +75,7 @@ class DesignedSensor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         X = validate_rows(self, X, reset=False)
         if self.channel_.has_gaussian_noise:
             return X @ self.components_.T
-        check_light(X, self._usual_total)
+        check_light(X, self.sensor_.usual_total)
         light = np.maximum(self.gain_ * (X @ self.components_.T), 0)
         return light + np.asarray(self.channel_.dark_current)
 
@@ -224,11 +224,9 @@ class DesignedSensor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def _adopt(self, sensor: FittedProjection) -> Self:
         self.sensor_, self._n_features_out = sensor, len(sensor.phi)
         self.components_, self.channel_, self.gain_ = sensor.phi, sensor.channel, sensor.gain
-        self.prior_, self._usual_total = sensor.prior, 0.0
+        self.prior_ = sensor.prior
         if isinstance(sensor.prior, GaussianMixture):
             self.prior_ = shifted(sensor.prior, sensor.origin)
-        elif sensor.reconstruction is not None:
-            self._usual_total = sensor.reconstruction.decoder.light / sensor.gain
         return self
 
     def _clean(self, X: Any) -> np.ndarray:

@@ -1,11 +1,28 @@
 """Checks of the estimators' input that scikit-learn does not make."""
 
+import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
+
+
+def all_or_nothing(fit: Callable[..., Any]) -> Callable[..., Any]:
+    """A `fit` that fails or is interrupted leaves the estimator as it was."""
+
+    @functools.wraps(fit)
+    def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
+        before = dict(vars(estimator))
+        try:
+            return fit(estimator, *args, **kwargs)
+        except BaseException:
+            estimator.__dict__ = before
+            raise
+
+    return guarded
 
 
 def validate_rows(estimator: Any, X: Any, *y: Any, reset: bool = True, **checks: Any) -> Any:

@@ -29,7 +29,7 @@ from bregmi.core.checks import as_count
 from bregmi.optimize.groups import WordModel, design_groups
 from bregmi.sklearn.group_classifier import GroupClassifier
 from bregmi.sklearn.held_out import information_bound, stratified_split
-from bregmi.sklearn.inputs import group_numbers, validate_rows
+from bregmi.sklearn.inputs import all_or_nothing, group_numbers, validate_rows
 from bregmi.sklearn.word_model import class_directions, fit_word_model
 
 __all__ = ["KeywordGroups"]
@@ -85,6 +85,7 @@ class KeywordGroups(
         self.max_iter = max_iter
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Design the groups of words and their classifier from counts (documents, words).
 

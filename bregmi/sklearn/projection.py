@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from bregmi.priors.tables import as_table
 from bregmi.sklearn.base import MAX_OUTPUTS, DesignedSensor
-from bregmi.sklearn.inputs import validate_rows
+from bregmi.sklearn.inputs import all_or_nothing, validate_rows
 
 __all__ = ["InformationProjection"]
 
@@ -51,6 +51,7 @@ class InformationProjection(ClassifierMixin, DesignedSensor):
 
     _saved_as = "InformationProjection"
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None, *, groups: Any = None, nuisance: Any = None) -> Self:
         """Design for the classes `y` of the rows `X`, or without `y` for the rows themselves.
 

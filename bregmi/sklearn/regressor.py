@@ -8,7 +8,7 @@ from sklearn.utils import Tags, check_array
 
 from bregmi.core import checks
 from bregmi.sklearn.base import MAX_OUTPUTS, DesignedSensor
-from bregmi.sklearn.inputs import validate_rows
+from bregmi.sklearn.inputs import all_or_nothing, validate_rows
 
 __all__ = ["InformationRegressor"]
 
@@ -22,6 +22,7 @@ class InformationRegressor(RegressorMixin, DesignedSensor):
 
     _saved_as = "InformationRegressor"
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, *, groups: Any = None, nuisance: Any = None) -> Self:
         """Design for the values `y`, (rows,) or (rows, targets), as `InformationProjection.fit`."""
         self._check_options(nuisance)
