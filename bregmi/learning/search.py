@@ -20,6 +20,7 @@ from bregmi.learning.table import Table
 # overfits sooner. On 2,000 rows of Indian Pines it gains two points at m = 48.
 _CORE, _WIDE = 12, 16
 _SCREENED_RIDGES, _SCREENED_FOLDS = 4, 3
+_FEW_ROWS_RIDGE = 3  # times larger for classes with few rows, where it gained a little on USPS
 # The last ascent takes so many steps for each row, within limits. Filters in dim light gain until
 # the most, and values need more than classes before their error is small.
 _STEPS_PER_ROW, _LEAST_CLASS_STEPS, _LEAST_VALUE_STEPS, _MOST_STEPS = 1.5, 600, 1500, 6000
@@ -58,7 +59,8 @@ class Search:
             ]
         simple = min(self.workers.map(self._judged, plain), key=lambda trial: trial.loss)
         refined = self._refined()
-        return refined if self._beats(refined, simple) else simple
+        is_better = table.clearly_less(refined.verdict.losses, simple.verdict.losses, errors=0)
+        return refined if is_better else simple
 
     def decoded(self, rows: list[np.ndarray]) -> Trial:
         """The `rows` that are given for each of the `folds`, with a network."""
@@ -86,6 +88,8 @@ class Search:
             return self._screen(count, [largest])
         if task.targets is None:
             return self._screen(count, [2 * largest, largest / 10])
+        if self.table.has_classes and len(self.table.folds) > 2:
+            linear, largest = (_FEW_ROWS_RIDGE * ridge for ridge in (linear, largest))
         lowest = max(min(linear, largest) / 10, largest / 1e4)
         trials = self._screen(count, list(np.geomspace(2 * largest, lowest, _SCREENED_RIDGES)))
         # A problem that no line can solve tells the linear decoder nothing about its ridge.
