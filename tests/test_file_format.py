@@ -8,6 +8,7 @@ import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from version1 import write_learned
 
 import bregmi as bm
 from bregmi.sklearn import InformationProjection
@@ -186,3 +187,10 @@ def test_estimates_without_a_verdict_are_judged_by_their_bounds():
     estimate = bm.load(FOLDER / "designs.bregmi")["default"]["paused"].estimate
     assert estimate.is_resolved is None and estimate.resolved
     assert estimate.num_samples.shape == () and estimate.num_samples == 16 * 512
+
+
+@pytest.mark.parametrize("name", write_learned.CLASSES)
+def test_learned_decoders_keep_their_answers(name):
+    with np.load(FOLDER / "learned_answers.npz") as then:
+        for field, answer in write_learned.answers_of(name, then[f"{name}/Y"]).items():
+            assert_allclose(answer, then[f"{name}/{field}"], rtol=1e-4, atol=1e-4)

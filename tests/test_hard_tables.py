@@ -1,5 +1,7 @@
 """Tables on which a design is easily misled, each beside what a user would write instead."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -212,7 +214,13 @@ def test_folds_split_no_group_and_keep_every_class(seed, rows, has_groups):
     classes = np.unique(rng.integers(5, size=rows), return_inverse=True)[1]
     groups = np.arange(rows) // 2 if has_groups else None
     task = Task(seed, np.zeros((rows, 1)), classes, groups, *[None] * 10)
-    for kept, held in split(task):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        folds = split(task)
+    if any("groups is ignored" in str(each.message) for each in said):
+        assert all(set(classes[groups != group]) != set(classes) for group in groups)
+        groups = None
+    for kept, held in folds:
         assert set(classes[kept]) == set(classes)
         if len(held) < rows:
             assert sorted([*kept, *held]) == list(range(rows))

@@ -93,6 +93,7 @@ def test_an_instrument_gets_orthonormal_rows_and_its_own_noise(wine):
     assert (model.predict_measured(model.measure(X, 0)) == y).mean() > 0.85
 
 
+@pytest.mark.slow
 def test_data_frames_strings_search_and_files(wine, tmp_path):
     X, y, _ = wine
     frame = pd.DataFrame(X, columns=[f"band {i}" for i in range(13)])
@@ -114,7 +115,7 @@ def test_data_frames_strings_search_and_files(wine, tmp_path):
     "estimator",
     [
         project(),
-        project(channel="poisson", brightness="unknown", method="pca"),
+        pytest.param(project(channel="poisson", brightness="unknown"), marks=pytest.mark.slow),
         KeywordGroups(2, random_state=0),
     ],
     ids=["gaussian", "poisson", "keywords"],
@@ -131,6 +132,7 @@ def test_other_values_trace_nothing(wine, caplog, estimator):
     assert any("tracing" in record.message for record in caplog.records)
 
 
+@pytest.mark.slow
 def test_outliers_are_left_out_but_a_distant_class_is_not(wine):
     X, y, _ = wine
     spoilt = X.copy()
@@ -209,6 +211,7 @@ def test_one_gaussian_without_labels_is_pca():
         model.predict(X)
 
 
+@pytest.mark.slow
 def test_a_nuisance_is_suppressed():
     rng = np.random.default_rng(0)
     X, nuisance = rng.normal(size=(400, 2)) * [1, 3], rng.normal(size=(300, 2)) * [0.01, 2] + 5
@@ -267,6 +270,7 @@ def test_probabilities_are_honest_in_bright_light(digits, brightness, tmp_path):
     np.testing.assert_array_equal(loaded.predict_proba_measured(counts), probs)
 
 
+@pytest.mark.slow
 def test_unknown_brightness_reads_the_shape_alone(tmp_path):
     rng = np.random.default_rng(0)
     y = np.arange(80) % 2

@@ -71,14 +71,14 @@ _SAVED = {
     "Prediction": Prediction,
     "Reconstruction": Reconstruction,
 }
+_NAMES = {cls: name for name, cls in _SAVED.items()}
 
 
 def as_plain(part: Any) -> Any:
     """With each record as a tuple of its name and its fields, which `bregmi.save` can hold."""
-    for name, cls in _SAVED.items():
-        if type(part) is cls:
-            fields = vars(part) if cls is Detector else part._asdict()
-            return name, {key: as_plain(value) for key, value in fields.items()}
+    if (name := _NAMES.get(type(part))) is not None:
+        fields = vars(part) if name == "Detector" else part._asdict()
+        return name, {key: as_plain(value) for key, value in fields.items()}
     return list(map(as_plain, part)) if isinstance(part, list) else part
 
 
