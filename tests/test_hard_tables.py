@@ -12,6 +12,7 @@ from scipy.stats import poisson
 from sklearn.datasets import load_digits, load_wine, make_circles
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import log_loss
 
 from bregmi.learning.detector import Detector
 from bregmi.learning.pooling import fit_pool
@@ -180,7 +181,8 @@ def test_a_design_withstands_the_variation_that_it_is_told_of(kind, channel):
 def test_read_noise_and_dark_subtracted_rows(digits, tmp_path):
     X, y, test, truth = digits
     rng = np.random.default_rng(0)
-    X, test = rng.normal(X, 0.5), rng.normal(test, 0.5)
+    X, test = rng.normal(X, 0.5), rng.normal(np.tile(test, (10, 1)), 0.5)
+    truth = np.tile(truth, 10)
     told, plain = (
         project(4, channel="poisson", photons=60, read_noise=s).fit(X, y) for s in (4, 0)
     )
@@ -189,7 +191,7 @@ def test_read_noise_and_dark_subtracted_rows(digits, tmp_path):
     probs = told.predict_proba_measured(Y)
     assert probs.max(1).mean() == pytest.approx(accuracy(told, test, truth), abs=0.05)
     noisy = np.maximum(rng.normal(plain.measure(test, 0), 4), 0)
-    assert accuracy(told, test, truth) > (plain.predict_measured(noisy) == truth).mean()
+    assert log_loss(truth, probs) < log_loss(truth, plain.predict_proba_measured(noisy)) - 0.03
     told.save(tmp_path / "camera")
     loaded = InformationProjection.load(tmp_path / "camera")
     np.testing.assert_array_equal(loaded.predict_proba_measured(Y), probs)

@@ -121,7 +121,9 @@ def _linear_losses(table: Table, designs: list[np.ndarray], ridge: float, noise:
     answers, rng = [], table.task.rng(2)
     for (kept, held), phi in zip(table.folds, designs, strict=True):
         y, targets, gram = table.scores @ phi.T, table.targets[kept], phi @ phi.T
-        measured = Measured(y[kept], np.zeros((1, len(phi))), (ridge + noise) * gram)
+        measured = Measured(
+            y[kept], np.zeros((1, len(phi))), (ridge + noise) * gram, table.inflation(ridge)
+        )
         clusters = targets if table.has_classes else np.zeros(len(kept), int)
         seen = y[held] + white_noise(rng, noise, phi, len(held))
         answers.append(MixtureDecoder.fit(measured, targets, clusters, np.inf)(seen))

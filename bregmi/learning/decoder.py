@@ -17,6 +17,7 @@ from bregmi.learning.table import Table
 # The most Gaussians in a class, and for values. More gain little, and cost time in proportion.
 GAUSSIANS_PER_CLASS, GAUSSIANS = 4, 32
 _CLUSTERED_TARGETS = 32
+_DIM = 1.0  # photons for each detector, below which classes share one covariance
 _TRAINED_BRIGHTNESS = 0.05, 4.0  # of the mean, between which a network has seen enough rows
 
 
@@ -76,7 +77,12 @@ def measure(table: Table, design: Design, rows: np.ndarray, ridge: float) -> Mea
         # The mean of 1 / brightness under its gamma law.
         dimness = BRIGHTNESS_SHAPE / (BRIGHTNESS_SHAPE - 1)
         signal, variances = signal * scales, dimness * detector.variance(signal * scales)
-    return Measured(signal + detector.dark_current, variances, (table.noise + ridge) * phi @ phi.T)
+    return Measured(
+        signal + detector.dark_current,
+        variances,
+        (table.noise + ridge) * phi @ phi.T,
+        table.inflation(ridge),
+    )
 
 
 def clusters_of(
@@ -108,10 +114,14 @@ def fit_decoder(
         # The ridge that guards the design may hide what tells narrow classes apart.
         softer, sharp = (measure(table, design, fold.kept, design.ridge / by) for by in (4, 1e4))
         most = table.task.mixture or (GAUSSIANS_PER_CLASS if has_classes else GAUSSIANS)
-        mixtures.append(MixtureDecoder.fit(sharp, targets, plain, 1e-3 if has_classes else np.inf))
+        # A count of 0 or 1 says nothing by its spread that it has not said by its mean.
+        is_dim = design.detector.counts_photons and table.basis.origin.sum() < _DIM * m
+        own = np.inf if is_dim or not has_classes else 1e-3
+        pooling = np.inf if is_dim and has_classes else (m + 1) * table.copies
+        mixtures.append(MixtureDecoder.fit(sharp, targets, plain, own))
         for seed, count in enumerate([most] if has_classes else [most, most, -(-most // 4)]):
             clusters = clusters_of(table, softer, targets, count, seed)
-            mixtures.append(MixtureDecoder.fit(softer, targets, clusters, (m + 1) * table.copies))
+            mixtures.append(MixtureDecoder.fit(softer, targets, clusters, pooling))
     light = (
         float((table.basis.origin @ design.phi.T).sum()) if design.detector.counts_photons else 1.0
     )

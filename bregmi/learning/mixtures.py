@@ -18,11 +18,16 @@ _CHUNK = 2**22  # numbers held at once in decoding
 
 
 class Measured(NamedTuple):
-    """Rows without noise, (rows, m); each one's noise variances; and a covariance shared by all."""
+    """Rows without noise, (rows, m); each one's noise variances; and a covariance shared by all.
+
+    `inflation` is how much a ridge in `shared` has swollen a typical variance. Classes divide it
+    out, as shrinkage LDA does, so that a large ridge does not make them timid.
+    """
 
     clean: np.ndarray
     variances: np.ndarray
     shared: np.ndarray
+    inflation: float = 1.0
 
     @property
     def covariance(self) -> np.ndarray:
@@ -68,6 +73,7 @@ class MixtureDecoder(NamedTuple):
             variances = 0.95 * class_means(measured.variances, clusters) + 0.05 * variances
         roots = np.linalg.cholesky(moments[..., :m] + noise + variances[..., None] * np.eye(m))
         whiteners = np.linalg.inv(roots).reshape(-1, m, m)
+        whiteners *= measured.inflation**0.5 if has_classes else 1
         offsets = np.log(sizes) + np.log(np.diagonal(whiteners, axis1=1, axis2=2)).sum(1)
         if has_classes:
             labels = targets[np.unique(clusters, return_index=True)[1]]

@@ -8,15 +8,17 @@ import numpy as np
 from bregmi.core.covariance import LowRank
 from bregmi.core.padding import padded_size
 from bregmi.core.pytree import unchecked_replace
-from bregmi.learning.decoder import GAUSSIANS, GAUSSIANS_PER_CLASS
+from bregmi.learning.decoder import GAUSSIANS_PER_CLASS
 from bregmi.learning.detector import BRIGHTNESS_SHAPE
 from bregmi.learning.moments import class_means, find_clusters
 from bregmi.learning.table import Table
 from bregmi.learning.task import NARROW, Task, check_entries, dense
 from bregmi.priors import Discrete, GammaTopics, GaussianMixture, Prior
+from bregmi.priors.fitting import responsibilities
 from bregmi.priors.padding import pad_components
 
 _MAX_ATOMS = 16384
+_GAUSSIANS = 10  # without classes. Fewer than the decoder has, as each holds a whole covariance
 _MAX_FULL_ENTRIES = 2**23  # of full covariances, past which a saved file would be unwieldy
 _SPARE_RANK = 16  # of low-rank covariances, beyond what is measured
 _LEAST_RIDGE = 1e-5  # of the mean variance; float32 would round less away
@@ -49,7 +51,12 @@ def gaussians_of(
     x -= x.mean(0)
     labels = np.zeros(len(x), int) if classes is None else classes
     most = _gaussians_each(task, classes)
-    clusters = find_clusters(rng, x @ phi.T, labels, most, 4 * m + 8)
+    if classes is None:
+        # Drawn from EM's responsibilities, as the slices of k-means would overstate information.
+        shares = responsibilities(task.seed, x @ phi.T, min(most, len(x) // (4 * m + 8)))
+        clusters = np.unique(rng.multinomial(1, shares).argmax(1), return_inverse=True)[1]
+    else:
+        clusters = find_clusters(rng, x @ phi.T, labels, most, 4 * m + 8)
     means, room, roots = class_means(x, clusters), most * (labels.max() + 1), []
     x -= means[clusters]
     owners = labels[np.unique(clusters, return_index=True)[1]]
@@ -80,7 +87,7 @@ def check_room(task: Task) -> None:
 
 
 def _gaussians_each(task: Task, classes: np.ndarray | None) -> int:
-    return task.mixture or (GAUSSIANS if classes is None else GAUSSIANS_PER_CLASS)
+    return task.mixture or (_GAUSSIANS if classes is None else GAUSSIANS_PER_CLASS)
 
 
 def _factors(roots: list[np.ndarray], phi: np.ndarray) -> np.ndarray:

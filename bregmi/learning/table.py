@@ -90,6 +90,9 @@ class Table(NamedTuple):
     def copies(self) -> int:
         return len(self.x) // self.task.X.shape[0]
 
+    def inflation(self, ridge: float) -> float:
+        return 1 + ridge / (self.basis.level + self.equivalent_noise)
+
     def independent(self, losses: np.ndarray, held: np.ndarray) -> np.ndarray:
         """The `losses` of the rows `held`, as one term for each row or group, with their mean."""
         units, groups = held % self.task.X.shape[0], self.task.groups

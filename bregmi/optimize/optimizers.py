@@ -117,7 +117,7 @@ def _behaviour(optimizer: Any, params: Any) -> Behaviour:
 
             return take_step(optimizer, state, point, loss(point), gradient, loss)
 
-        return step(step(state, gradients[0])[1], gradients[1])[0]
+        return step(step(optimizer.init(point), gradients[0])[1], gradients[1])[0]
 
     def gains(point: Any, value: float) -> list[Array]:
         """For each entry, the step down as a multiple of its gradient."""

@@ -44,7 +44,7 @@ def fit_gaussians(
     clusters = []
     for label in labels:
         members = classes == label
-        for share in _responsibilities(seed, standard[members], components).T:
+        for share in responsibilities(seed, standard[members], components).T:
             kept = share > 1e-6
             if (mass := share[kept].sum()) > 1e-3:
                 mean = share[kept] @ X[members][kept] / mass
@@ -65,7 +65,7 @@ def fit_gaussians(
     }
 
 
-def _responsibilities(seed: int, rows: np.ndarray, components: int) -> np.ndarray:
+def responsibilities(seed: int, rows: np.ndarray, components: int) -> np.ndarray:
     """EM in as many principal directions as the rows can support."""
     components = min(components, len(rows) // 2)
     if components < 2:
