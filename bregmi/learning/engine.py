@@ -142,8 +142,8 @@ def _gaussian_rows(table: Table, design: Design) -> tuple[FittedProjection, np.n
     outside = basis.rows_outside(rows)
     phi = signed(outside)
     rows = rows * np.sign((phi * outside).sum(1, keepdims=True))
-    # The ridge that guards the design would blur a posterior, so the prior has a quarter of it.
-    prior = gaussians_of(table, task.X, task.classes, rows, design.ridge / 4)
+    # The ridge that guards the design would blur a posterior, so the prior has only a little.
+    prior = gaussians_of(table, task.X, task.classes, rows, min(design.ridge / 4, basis.level / 20))
     if nuisance is not None:
         nuisance = nuisance[typical_rows(nuisance)]
         nuisance = shifted(gaussians_of(table, nuisance, None, rows, 0), nuisance.mean(0))
