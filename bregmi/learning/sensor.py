@@ -51,7 +51,7 @@ class FittedProjection(NamedTuple):
         """Blocks of one size compile once for any number of rows."""
         y, channel = self.centred(y), self.channel
         if channel.has_poisson_noise:
-            channel = _MeanCounts(share * self.phi, share * np.asarray(channel.dark_current))
+            channel = _MeanCounts(share * self.phi, share * np.asarray(channel.dark_current))  # type: ignore[arg-type]
             y = _dimmed(y, share)
 
         def of_block(rows: np.ndarray) -> Any:

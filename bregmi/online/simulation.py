@@ -98,7 +98,7 @@ def simulate_online(
     if (phi := checks.concrete(result.phi)) is not None and np.isnan(phi).any():
         # Rows are also NaN in the rounds after a measurement that was.
         designed = ~np.isnan(phi).any(-1)
-        raise_if_nan(np.asarray(result.y)[designed], channel)
+        raise_if_nan(np.asarray(result.y)[designed], channel)  # type: ignore[arg-type]
         raise ValueError(DIVERGENCE)
     raise_if_nan(result.class_probs, channel)
     return result
