@@ -1,6 +1,5 @@
 """What `InformationProjection` and `InformationRegressor` share: the instrument, and its files."""
 
-import numbers
 import os
 import warnings
 from typing import Any, ClassVar, Self
@@ -19,6 +18,7 @@ from bregmi.learning.readout import as_plain, from_plain
 from bregmi.learning.sensor import FittedProjection
 from bregmi.learning.task import Task, Variation, as_stored
 from bregmi.priors import GaussianMixture
+from bregmi.sklearn.files import description, restore_columns
 from bregmi.sklearn.inputs import check_light, check_number, group_numbers, validate_rows
 
 MAX_COMPONENTS = 512
@@ -97,17 +97,9 @@ class DesignedSensor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the fitted estimator in `bregmi.save`'s format, which holds no pickle."""
         check_is_fitted(self)
-        params = self.get_params()
-        if not isinstance(self.random_state, numbers.Integral):
-            params["random_state"] = None
-        content = self.sensor_._asdict() | {
-            "estimator": self._saved_as,
-            "params": params,
-            "prior": self.prior_,
-            "centred_means": getattr(self.sensor_.prior, "means", None),
-            "features": getattr(self, "feature_names_in_", None),
-            "columns": self._columns,
-        }
+        content = self.sensor_._asdict() | description(self, self._saved_as)
+        content["prior"] = self.prior_
+        content["centred_means"] = getattr(self.sensor_.prior, "means", None)
         content |= {name: as_plain(content[name]) for name in _DECODERS}
         storage.save(path, content | self._about_targets(), overwrite)
 
@@ -126,12 +118,7 @@ class DesignedSensor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 sensor = sensor._replace(prior=sensor.prior.replace(means=content["centred_means"]))
             estimator = cls(**content["params"])._adopt(sensor)
             estimator._restore_targets(content)
-            estimator.n_features_in_, estimator._columns = (
-                sensor.phi.shape[1],
-                content.get("columns"),
-            )
-            if content["features"] is not None:
-                estimator.feature_names_in_ = content["features"]
+            restore_columns(estimator, content, sensor.phi.shape[1])
         except (AttributeError, IndexError, KeyError, TypeError):
             raise ValueError(f"{path} holds something other than an {cls._saved_as}") from None
         return estimator

@@ -2,7 +2,7 @@
 
 import math
 import os
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -27,6 +27,7 @@ from threadpoolctl import threadpool_limits
 from bregmi import storage
 from bregmi.core.checks import as_count
 from bregmi.optimize.groups import WordModel, design_groups
+from bregmi.sklearn.files import description, restore_columns
 from bregmi.sklearn.group_classifier import GroupClassifier
 from bregmi.sklearn.held_out import information_bound, stratified_split
 from bregmi.sklearn.inputs import all_or_nothing, group_numbers, validate_rows
@@ -175,16 +176,9 @@ class KeywordGroups(
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the fitted estimator in `bregmi.save`'s format, which holds no pickle."""
         check_is_fitted(self)
-        params = self.get_params()
-        if not isinstance(self.random_state, Integral):
-            params["random_state"] = None
-        content = {
-            "estimator": "KeywordGroups",
-            "params": params,
+        content = description(self, "KeywordGroups") | {
             "components": self.components_.astype(bool),
             "classifier": vars(self._classifier),
-            "features": getattr(self, "feature_names_in_", None),
-            "columns": self._columns,
         }
         fitted = {name: getattr(self, f"{name}_") for name in _SAVED_AS_THEY_ARE}
         storage.save(path, content | fitted, overwrite)
@@ -201,11 +195,8 @@ class KeywordGroups(
             for name in _SAVED_AS_THEY_ARE:
                 setattr(estimator, f"{name}_", content[name])
             estimator.components_ = content["components"].astype(float)
-            estimator.n_features_in_ = estimator.components_.shape[1]
             estimator._classifier = GroupClassifier.restored(content["classifier"])
-            estimator._columns = content["columns"]
-            if content["features"] is not None:
-                estimator.feature_names_in_ = content["features"]
+            restore_columns(estimator, content, estimator.components_.shape[1])
             estimator._check_shapes()
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise ValueError(refusal) from error
